@@ -1,0 +1,1 @@
+"""Loads dltop into a Python that does not have it installed."""

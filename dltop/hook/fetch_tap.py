@@ -1,0 +1,291 @@
+"""Records fetching and collating, in a worker or in the training process itself."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import log2
+from time import monotonic_ns, process_time_ns, thread_time_ns
+from typing import Any
+
+from dltop.hook import batch_size, frames, guard, samples
+from dltop.hook.guard import contained
+from dltop.record import layout
+from dltop.record.documents import Incident
+from dltop.record.layout import (
+    BUCKETS_PER_OCTAVE,
+    COLLATING,
+    FETCH,
+    FETCHING,
+    HISTOGRAM_WORD,
+    IDLE,
+    PHASE_BITS,
+    UNKNOWN,
+)
+from dltop.record.reader import sample_in_flight
+from dltop.record.writer import Region
+
+# Samples cheaper than this are marked but not timed, until a batch shows that they are not.
+CHEAP_SAMPLE_NS = 20_000
+TIMED_AT_FIRST, TIMED_AFTER_SLOW = 2, 64
+# Walking a batch to size it is worth it each time only when the batch took this long.
+SIZE_EVERY_BATCH_NS, SIZE_OTHERWISE_EVERY = 5_000_000, 32
+
+STATE, SAMPLE, SAMPLE_BEGAN, FETCH_COUNT = FETCH.state, FETCH.sample, FETCH.sample_began, FETCH.fetches
+SAMPLES, EPOCH_DONE, DONE_TASK, LONGEST_NS = FETCH.samples, FETCH.epoch_done, FETCH.done_task, FETCH.longest_ns
+
+# Nested Subsets pass a plain list inwards, so the innermost one picks up the marker from here.
+nested = threading.local()
+
+
+class TimedCollate:
+    """Stands in for a fetcher's `collate_fn`, and tells the patched `fetch` which tap is its own."""
+
+    def __init__(self, tap: FetchTap, collate: Callable[[Any], Any]) -> None:
+        self.tap, self.collate = tap, collate
+
+    def __call__(self, data: Any) -> Any:
+        self.tap.collating(data)
+        try:
+            return self.collate(data)
+        except BaseException as error:
+            guard.hide_own_frame(error)
+            raise
+
+
+class _Sized:
+    """An iterable dataset's fetcher asks its indices for their length."""
+
+    def __init__(self, marks: Iterator[Any], length: int) -> None:
+        self._marks, self._length = marks, length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._marks
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class FetchTap:
+    def __init__(self, region: Region) -> None:
+        self.switch = guard.process
+        self.region, self.words = region, region.words
+        self._ring = layout.FETCHES[region.words[FETCH.kind]]
+        self.epoch = self.task = 0
+        self.began = self.done = 0
+        self.failure: Incident | None = None
+        self._collating = self._cpu_before = self._process_cpu = 0
+        self._samples = self._ordinal = 0
+        self._timed_left = TIMED_AT_FIRST
+        self._slowest = (UNKNOWN, UNKNOWN)
+        self._batched = True
+        self._plain = False  # a batched map dataset with nothing in between
+
+    def open_epoch(self, epoch: int) -> None:
+        words = self.words
+        words[EPOCH_DONE] = words[FETCH.exhausted] = self._ordinal = 0
+        words[DONE_TASK] = UNKNOWN
+        words[FETCH.epoch] = self.epoch = epoch
+        self._plain = False
+
+    def begin_counting_cpu(self) -> None:
+        self._process_cpu = process_time_ns()
+
+    @contained
+    def begin(self, fetcher: Any, index: Any) -> Any:
+        """Returns what the fetcher should get in place of `index`, or None to leave it."""
+        words = self.words
+        self._slowest = (UNKNOWN, UNKNOWN)
+        self._collating = 0
+        self._cpu_before = thread_time_ns() if self._timed_left else UNKNOWN
+        words[SAMPLE] = UNKNOWN
+        self.began = now = monotonic_ns()
+        words[STATE] = now << PHASE_BITS | FETCHING
+        if self._plain and type(index) is list and index and type(index[0]) is int:
+            return self._timed(index, index) if self._timed_left else self._marked(index)
+        self._batched = fetcher.auto_collation
+        self._plain = False
+        if hasattr(fetcher, "dataset_iter"):
+            return self._begin_stream(index)
+        return self._begin_indexed(fetcher.dataset, index)
+
+    def _begin_stream(self, index: Any) -> Any:
+        self.words[FETCH.sample_kind] = layout.SAMPLE_ORDINAL
+        if not self._batched:
+            self.words[SAMPLE] = self._ordinal
+        elif type(index) is list:
+            return _Sized(self._marks(index, itertools.count(self._ordinal)), len(index))
+        return None
+
+    def _begin_indexed(self, dataset: Any, index: Any) -> Any:
+        chain, inner = samples.subset_chain(dataset)
+        whole = not self._batched and type(index) is list
+        labels = samples.labels_of(index) if self._batched or whole else [samples.label_of(index)]
+        if labels and chain:
+            labels = samples.through_subsets(chain, labels)
+        if not labels:
+            return None
+        if whole or (self._batched and _takes_whole_batches(chain, inner)):
+            self._mark_batch(labels)
+            return None
+        indexed = type(labels[0]) is int
+        self.words[FETCH.sample_kind] = layout.SAMPLE_INDEX if indexed else layout.SAMPLE_KEY
+        if not self._batched:
+            next(self._marked(labels) if indexed else self._keyed(labels, labels))
+            return None
+        self._plain = indexed and not chain
+        marks: Callable[[Any, Any], Iterator[Any]] = self._marks if indexed else self._keyed
+        if len(chain) > 1 and hasattr(type(dataset), "__getitems__"):
+            nested.pending = id(chain[-1]), marks, labels
+            return None
+        return marks(index, labels)
+
+    def _marks(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
+        return self._timed(indices, labels) if self._timed_left else self._labelled(indices, labels)
+
+    # The generators below run inside the fetcher, beyond the guard, so they must not raise.
+
+    def _marked(self, indices: Iterable[Any]) -> Iterator[Any]:
+        words, sample = self.words, SAMPLE
+        for index in indices:
+            try:
+                words[sample] = index
+            except (TypeError, ValueError):
+                words[sample] = UNKNOWN
+            yield index
+
+    def _labelled(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
+        words, sample = self.words, SAMPLE
+        for index, label in zip(indices, labels, strict=False):
+            try:
+                words[sample] = label
+            except (TypeError, ValueError):
+                words[sample] = UNKNOWN
+            yield index
+
+    def _timed(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
+        words, sample, sample_began, clock = self.words, SAMPLE, SAMPLE_BEGAN, monotonic_ns
+        longest, began = UNKNOWN, clock()
+        for index, label in zip(indices, labels, strict=False):
+            try:
+                words[sample] = label
+            except (TypeError, ValueError):
+                words[sample] = UNKNOWN
+            words[sample_began] = began
+            yield index
+            ended = clock()
+            if ended - began > longest:
+                longest = ended - began
+                self._slowest = words[sample], longest
+            began = ended
+
+    def _keyed(self, indices: Iterable[Any], labels: Sequence[Any]) -> Iterator[Any]:
+        keys = [samples.key_text(label).encode(errors="replace")[: layout.KEY_BYTES] for label in labels]
+
+        def marks() -> Iterator[Any]:
+            for index, key in zip(self._timed(indices, itertools.count()), keys, strict=False):
+                struct.pack_into(f"{layout.KEY_BYTES}s", self.region.raw, layout.KEY_OFFSET, key)
+                yield index
+
+        return marks()
+
+    def _mark_batch(self, labels: Sequence[Any]) -> None:
+        shown = labels[: layout.INDICES_KEPT]
+        if all(type(label) is int and abs(label) < 2**63 for label in shown):
+            struct.pack_into(f"{len(shown)}q", self.region.raw, layout.INDICES_WORD * 8, *shown)
+            self.words[FETCH.batch_length] = len(labels)
+            self.words[FETCH.sample_kind] = layout.SAMPLE_BATCH
+            self.words[SAMPLE] = 0
+
+    @contained
+    def collating(self, data: Any) -> None:
+        self._collating = now = monotonic_ns()
+        words = self.words
+        words[STATE] = now << PHASE_BITS | COLLATING
+        if self._batched and type(data) is list:
+            self._samples = len(data)
+        elif words[FETCH.sample_kind] == layout.SAMPLE_BATCH:
+            self._samples = words[FETCH.batch_length]
+        else:
+            self._samples = 1
+            self._slowest = words[SAMPLE], now - self.began
+
+    @contained
+    def finish(self, batch: Any) -> None:
+        words, began, count = self.words, self.began, self._samples
+        self.done = now = monotonic_ns()
+        took = now - began
+        thread_cpu = process_cpu = size = tensors = UNKNOWN
+        slowest, slowest_ns = self._slowest
+        if self._cpu_before != UNKNOWN:
+            thread_cpu = thread_time_ns() - self._cpu_before
+            self._timed_left -= 1
+            if words[FETCH.sample_kind] != layout.SAMPLE_INDEX:
+                slowest = UNKNOWN
+            elif slowest != UNKNOWN and slowest_ns > words[layout.SLOWEST_WORD]:
+                self._rank_slowest(slowest, slowest_ns)
+        else:
+            slowest = slowest_ns = UNKNOWN
+        if self._process_cpu:
+            before, self._process_cpu = self._process_cpu, process_time_ns()
+            process_cpu = self._process_cpu - before
+        if self._collating - began > CHEAP_SAMPLE_NS * count or took > SIZE_EVERY_BATCH_NS:
+            # One hiccup should not slow cheap samples for long, but a real outlier will be back.
+            self._timed_left = max(self._timed_left, TIMED_AFTER_SLOW * (1 + took // SIZE_EVERY_BATCH_NS))
+        if took > SIZE_EVERY_BATCH_NS or not words[FETCH_COUNT] % SIZE_OTHERWISE_EVERY:
+            size, tensors = batch_size.measure(batch)
+        self.region.append(
+            self._ring, FETCH_COUNT, self.epoch, self.task, began, self._collating or now, now,
+            thread_cpu, process_cpu, count, size, tensors, slowest, slowest_ns,
+        )  # fmt: skip
+        words[HISTOGRAM_WORD + int(log2(took + 1) * BUCKETS_PER_OCTAVE)] += 1
+        if took > words[LONGEST_NS]:
+            words[LONGEST_NS] = took
+        self._ordinal += count
+        words[SAMPLES] += count
+        words[EPOCH_DONE] += 1
+        words[DONE_TASK] = self.task
+        words[STATE] = now << PHASE_BITS | IDLE
+
+    @contained
+    def failed(self, fetcher: Any, error: BaseException) -> None:
+        words, now = self.words, monotonic_ns()
+        if isinstance(error, StopIteration) and hasattr(fetcher, "dataset_iter"):
+            words[FETCH.exhausted] = 1
+        elif isinstance(error, Exception):
+            sample, text = sample_in_flight(self.region.raw)
+            phase = words[STATE] & layout.PHASE_MASK
+            facts = {"epoch": self.epoch, "task": self.task, "phase": phase, **frames.describe(error)}
+            self.fail(Incident("error", now, sample=sample, sample_text=text, **facts))
+        else:
+            return  # sys.exit in a sample: leave the sample marked
+        words[DONE_TASK] = self.task
+        words[STATE] = now << PHASE_BITS | IDLE
+
+    def fail(self, incident: Incident) -> None:
+        self.failure = incident
+
+    def _rank_slowest(self, sample: int, duration_ns: int) -> None:
+        """Keep the slowest samples in rising order, each once."""
+        start, end = layout.SLOWEST_WORD, layout.SLOWEST_WORD + 2 * layout.SLOWEST_KEPT
+        flat = self.words[start:end].tolist()
+        known = {index: took for took, index in zip(flat[::2], flat[1::2], strict=True) if took}
+        known[sample] = max(duration_ns, known.get(sample, 0))
+        pairs = [(0, 0)] * layout.SLOWEST_KEPT + sorted((took, index) for index, took in known.items())
+        for word, value in enumerate(itertools.chain(*pairs[-layout.SLOWEST_KEPT :]), start):
+            self.words[word] = value
+
+
+def _takes_whole_batches(chain: list[Any], inner: Any) -> bool:
+    """Whether the job's own `__getitems__` is in the way. That gets its plain list."""
+    stock = getattr(sys.modules["torch.utils.data"].Subset, "__getitems__", None)
+    if any(getattr(type(subset), "__getitems__", None) is not stock for subset in chain):
+        return True
+    kind = type(inner)
+    # A dataset with `__getattr__` may forward to one that has it, and only asking would tell.
+    forwards = hasattr(kind, "__getattr__") and bool(getattr(inner, "__getitems__", None))
+    own = getattr(kind, "__getitems__", None) or getattr(inner, "__dict__", {}).get("__getitems__")
+    return bool(own) or forwards

@@ -1,0 +1,206 @@
+"""Records the loop's side of one iterator: its waits, batches and epochs."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from math import log2
+from time import monotonic_ns, process_time_ns, thread_time_ns
+from typing import Any
+
+from dltop.hook import frames, gpu_gaps, guard
+from dltop.hook.guard import contained
+from dltop.hook.run import Run
+from dltop.hook.slots import Slot
+from dltop.record import layout
+from dltop.record.documents import Incident
+from dltop.record.layout import (
+    BATCHES,
+    BUCKETS_PER_OCTAVE,
+    HISTOGRAM_WORD,
+    LOADER,
+    OUTSIDE,
+    PHASE_BITS,
+    UNKNOWN,
+    WAITING,
+)
+
+TICK_NS = 1_000_000_000
+STATE, BATCH_COUNT, WAIT_NS, LEFT_AT = LOADER.state, LOADER.batches, LOADER.wait_ns, LOADER.left_at
+LONGEST_WAIT_NS = LOADER.longest_wait_ns
+
+
+class LoopTap:
+    """Lives as long as its iterator and holds no reference to it, so lifetimes stay as they were."""
+
+    def __init__(self, run: Run, slot: Slot) -> None:
+        self.switch = run.switch
+        self.run, self.slot = run, slot
+        self.region, self.words = slot.region, slot.region.words
+        self.opening = False
+        self.epoch = self.delivered = 0
+        self.asked_at = 0
+        self._tick_due = 0
+        self._opening_ns = 0
+        self._gaps: gpu_gaps.GapTimer | None = slot.keepsakes.get("gaps")
+        if previous := slot.tap():
+            previous.switch = guard.OFF
+        slot.tap = weakref.ref(self)
+
+    @contained
+    def open_epoch(self) -> None:
+        words, now = self.words, monotonic_ns()
+        self._close_epoch(words[LEFT_AT], 0, complete=False)
+        self.opening = True
+        self.delivered = words[LOADER.epoch_first_at] = 0
+        words[LOADER.epoch_base] = words[BATCH_COUNT]
+        words[LOADER.epoch_began] = self.asked_at = now
+        words[LOADER.epoch] = self.epoch = words[LOADER.epoch] + 1
+        words[STATE] = now << PHASE_BITS | layout.OPENING
+        self._note_thread()
+        self.prepare_epoch()
+        if self._gaps:
+            self._gaps.start()
+
+    @contained
+    def opened(self, iterator: Any) -> None:
+        self.opening = False
+        self.attach(iterator)
+        self.run.start_watchdog()
+        now = monotonic_ns()
+        self._opening_ns = now - self.asked_at
+        self._end_wait(now, 0)
+
+    @contained
+    def asked(self) -> None:
+        if not self.opening:  # torchdata skips ahead while it opens
+            if self._gaps:
+                self._gaps.start()
+            self.asked_at = now = monotonic_ns()
+            self.words[STATE] = now << PHASE_BITS | WAITING
+
+    @contained
+    def got(self, iterator: Any) -> None:
+        if self.opening:
+            return
+        words, now, asked = self.words, monotonic_ns(), self.asked_at
+        task, sampler_ns, receive_ns, pin_ns = self.path(iterator, now)
+        if self.delivered:
+            outside_ns = asked - words[LEFT_AT]
+        else:
+            outside_ns = UNKNOWN
+            words[LOADER.epoch_first_at] = now
+            words[LOADER.first_batch_at] = words[LOADER.first_batch_at] or now
+            self._tick_due = 0 if words[BATCH_COUNT] == 0 else self._tick_due
+            self._note_thread()
+        self.delivered += 1
+        self.region.append(
+            BATCHES, BATCH_COUNT, self.epoch, task, asked, now, outside_ns, sampler_ns, receive_ns, pin_ns
+        )
+        words[HISTOGRAM_WORD + int(log2(now - asked + 1) * BUCKETS_PER_OCTAVE)] += 1
+        if now - asked > words[LONGEST_WAIT_NS]:
+            words[LONGEST_WAIT_NS] = now - asked
+        self._end_wait(now, 1)
+
+    @contained
+    def raised(self, iterator: Any, error: BaseException, was_opening: bool) -> None:
+        if self.opening and not was_opening:
+            return
+        self.opening = False
+        now = monotonic_ns()
+        self._end_wait(now, 0)
+        if isinstance(error, StopIteration):
+            self._close_epoch(now, now - self.asked_at, complete=True)
+        elif isinstance(error, Exception):
+            self.report(self.explain(iterator, Incident("error", now, **frames.describe(error))))
+
+    def mid_epoch(self) -> bool:
+        return self.words[LOADER.closed_epoch] != self.epoch
+
+    def report(self, incident: Incident) -> None:
+        incident = incident._replace(batches=self.words[BATCH_COUNT], epoch=self.epoch)
+        frames.save_incident(self.region, layout.INCIDENT, incident)
+
+    def prepare_epoch(self) -> None:
+        """Called before torch starts the epoch."""
+        self.run.start_watchdog()
+
+    def attach(self, iterator: Any) -> None:
+        """Called once torch has started the epoch."""
+
+    def path(self, iterator: Any, now: int) -> tuple[int, int, int, int]:
+        """The batch's task number, and its sampler, receive and pin times."""
+        return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
+
+    def explain(self, iterator: Any, incident: Incident) -> Incident:
+        """Add what the fetching side knows about an exception."""
+        return incident
+
+    def tend(self) -> None:
+        """Called by the watchdog, on its own thread, and at exit."""
+
+    def _end_wait(self, now: int, batches: int) -> None:
+        words = self.words
+        left = words[LEFT_AT] or self.asked_at
+        words[STATE] = now << PHASE_BITS | OUTSIDE
+        words[WAIT_NS] += now - self.asked_at
+        words[LEFT_AT] = now
+        if self._gaps:
+            self._gaps.stop(now, now - left)
+        if now >= self._tick_due:
+            self._tick(left, now, batches)
+
+    def _tick(self, left: int, now: int, batches: int) -> None:
+        words = self.words
+        self._tick_due = self.slot.keepsakes.get("tick due", 0) if words[BATCH_COUNT] > batches else 0
+        if now < self._tick_due:
+            return
+        self._tick_due = self.slot.keepsakes["tick due"] = now + TICK_NS
+        self.region.append(
+            layout.TICKS,
+            LOADER.ticks,
+            *layout.Tick(
+                left=left,
+                asked=self.asked_at,
+                got=now,
+                batches_before=words[BATCH_COUNT] - batches,
+                batches=words[BATCH_COUNT],
+                wait_ns=words[WAIT_NS],
+                gpu_idle_ns=words[LOADER.gpu_idle_ns],
+                gpu_span_ns=words[LOADER.gpu_span_ns],
+                thread_cpu_ns=thread_time_ns(),
+                process_cpu_ns=process_time_ns(),
+                thread_delay_ns=words[LOADER.thread_delay_ns],
+                queue_size=words[LOADER.queue_size],
+            ),
+        )
+        self._note_thread()
+        self.run.refresh_rank()
+
+    def _note_thread(self) -> None:
+        background = threading.get_ident() != threading.main_thread().ident
+        self.words[LOADER.thread_id] = threading.get_native_id()
+        self.words[LOADER.background] = background
+        if background:
+            self._gaps = None
+        elif self._gaps is None and gpu_gaps.cuda_in_use():
+            self._gaps = self.slot.keepsakes.setdefault("gaps", gpu_gaps.GapTimer(self.run, self.region))
+
+    def _close_epoch(self, ended: int, closing_ns: int, complete: bool) -> None:
+        words = self.words
+        if words[LOADER.closed_epoch] != words[LOADER.epoch]:
+            words[LOADER.closed_epoch] = words[LOADER.epoch]
+            self.region.append(
+                layout.EPOCHS,
+                LOADER.epochs,
+                *layout.Epoch(
+                    epoch=words[LOADER.epoch],
+                    began=words[LOADER.epoch_began],
+                    opening_ns=self._opening_ns,
+                    first_at=words[LOADER.epoch_first_at],
+                    ended=ended,
+                    closing_ns=closing_ns,
+                    batches=words[BATCH_COUNT] - words[LOADER.epoch_base],
+                    complete=complete,
+                ),
+            )

@@ -1,0 +1,67 @@
+"""Names samples for the record, without running any of the job's code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+MAX_KEY_ITEMS = 8
+
+
+def _plain(values: Any) -> Any:
+    """A NumPy array or CPU tensor as Python numbers; anything else as it is."""
+    kind = type(values)
+    if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
+        return values.tolist()
+    if kind is sys.modules["torch"].Tensor and values.device.type == "cpu":
+        return values.tolist()
+    return values
+
+
+def labels_of(batch: Any) -> Sequence[Any] | None:
+    """A batch's indices as plain values, or None for a container that might be read only once."""
+    labels = _plain(batch)
+    if type(labels) not in (list, tuple, range):
+        return None
+    if labels and type(labels[0]) is not int:
+        return [_plain(label) for label in labels]
+    return labels  # type: ignore[no-any-return]
+
+
+def label_of(index: Any) -> Any:
+    return _plain(index)
+
+
+def key_text(label: Any) -> str:
+    """The text of a key such as a string or a tuple. A class of the job's own gives only its name."""
+    if type(label) in (tuple, list):
+        return f"({', '.join(map(key_text, label[:MAX_KEY_ITEMS]))})"
+    if type(label) in (str, bytes):
+        return repr(label[-100:])
+    return repr(label) if type(label) in (int, float, bool, slice, type(None)) else type(label).__name__
+
+
+def subset_chain(dataset: Any) -> tuple[list[Any], Any]:
+    """The `Subset`s around a dataset, outermost first, and the dataset inside them."""
+    subset = sys.modules["torch.utils.data"].Subset
+    chain = []
+    while isinstance(dataset, subset) and type(dataset).__getitem__ is subset.__getitem__:
+        chain.append(dataset)
+        dataset = dataset.dataset
+    return chain, dataset
+
+
+def through_subsets(chain: list[Any], labels: Sequence[Any]) -> Sequence[Any] | None:
+    try:
+        for subset in chain:
+            indices = subset.indices
+            if type(indices) in (list, tuple, range):
+                labels = labels_of([indices[label] for label in labels]) or []
+            elif type(indices).__module__ == "numpy" or getattr(indices, "is_cpu", False) is True:
+                labels = _plain(indices[list(labels)])
+            else:
+                return None
+    except (LookupError, TypeError):  # torch is about to raise the same
+        return None
+    return labels

@@ -1,0 +1,121 @@
+"""Gives each loader its lanes, reusing them so that the file stays the same size."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from dltop.record import layout
+from dltop.record.codec import encode
+from dltop.record.documents import Settings
+from dltop.record.layout import FETCH, HEADER, LOADER, UNKNOWN
+from dltop.record.writer import Region, RunFile
+
+
+def _nothing() -> None:
+    return None
+
+
+class Slot:
+    """One loader lane, with the lanes of whoever fetches for it."""
+
+    def __init__(self, offset: int, region: Region) -> None:
+        self.offset, self.region = offset, region
+        self.signature: tuple[object, ...] = ()
+        self.settings = Settings()
+        self.owner: Callable[[], object] = _nothing  # the loader, weakly
+        self.tap: Callable[[], Any] = _nothing  # the iterator's tap, weakly
+        self.worker_offsets: list[int] = []
+        self.inline: tuple[int, Region] | None = None
+        self.keepsakes: dict[str, Any] = {}  # what outlives one iterator
+
+    @property
+    def in_epoch(self) -> bool:
+        words = self.region.words
+        return self.tap() is not None and words[LOADER.closed_epoch] != words[LOADER.epoch]
+
+    def describe(self, settings: Settings) -> None:
+        if settings != self.settings:
+            self.settings = settings
+            self.region.write(layout.SETTINGS, encode(settings))
+
+
+class Slots:
+    def __init__(self, file: RunFile) -> None:
+        self._file = file
+        self.all: list[Slot] = []
+        self._spare_workers: list[int] = []
+        self._worker_lanes = 0
+
+    def claim(self, owner: object, settings: Settings, signature: tuple[object, ...]) -> Slot | None:
+        """The owner's own slot; else that of a dead loader just like it; else a new one."""
+        free = [slot for slot in self.all if not slot.in_epoch and slot.signature == signature]
+        slot = next((slot for slot in free if owner is not None and slot.owner() is owner), None)
+        slot = slot or next((s for s in free if s.owner() is None and s.settings.site == settings.site), None)
+        if slot is None and (slot := self._blank()) is not None:
+            slot.signature = signature
+            slot.describe(settings._replace(name=self._unique(settings.name)))
+        if slot is None:
+            self._file.header.words[HEADER.unrecorded] += 1
+            return None
+        slot.owner = _nothing if owner is None else weakref.ref(owner)
+        return slot
+
+    def worker_lanes(self, slot: Slot, count: int) -> list[int]:
+        while len(slot.worker_offsets) < count:
+            if self._spare_workers:
+                offset = self._spare_workers.pop()
+            elif self._worker_lanes < layout.MAX_WORKERS:
+                offset = self._file.add_lane(layout.WORKER_LANE)
+                self._worker_lanes += 1
+            else:
+                break
+            self._serve(slot, offset, len(slot.worker_offsets))
+            slot.worker_offsets.append(offset)
+        return slot.worker_offsets
+
+    def inline_lane(self, slot: Slot) -> Region:
+        if slot.inline is None:
+            offset = self._file.add_lane(layout.INLINE_LANE)
+            slot.inline = offset, self._file.map(offset, layout.INLINE_LANE)
+        offset, region = slot.inline
+        if not region.words[FETCH.loader]:
+            self._serve(slot, offset, UNKNOWN)
+        return region
+
+    def _serve(self, slot: Slot, offset: int, worker: int) -> None:
+        self._file.store(offset, {FETCH.worker: worker, FETCH.loader: slot.region.words[LOADER.serial]})
+
+    def _unique(self, name: str) -> str:
+        taken = {slot.settings.name for slot in self.all}
+        names = (name if number == 1 else f"{name}#{number}" for number in range(1, len(taken) + 2))
+        return next(name for name in names if name not in taken)
+
+    def _blank(self) -> Slot | None:
+        if len(self.all) < layout.MAX_LOADERS:
+            offset = self._file.add_lane(layout.LOADER_LANE)
+            slot = Slot(offset, self._file.map(offset, layout.LOADER_LANE))
+        else:
+            # A live tap may have persistent workers that still write to their lanes.
+            unused = [slot for slot in self.all if slot.tap() is None]
+            if not unused:
+                return None
+            slot = self._recycle(min(unused, key=lambda slot: slot.region.words[LOADER.left_at]))
+        for word in (LOADER.next_task, LOADER.next_worker, LOADER.queue_size):
+            slot.region.words[word] = UNKNOWN
+        slot.settings = Settings(name="")
+        self.all = [*self.all, slot]  # a new list: the watchdog may be reading the old one
+        return slot
+
+    def _recycle(self, old: Slot) -> Slot:
+        self.all = [slot for slot in self.all if slot is not old]
+        self._file.reset_lane(old.offset, layout.LOADER_LANE)
+        for offset in old.worker_offsets:
+            self._file.reset_lane(offset, layout.WORKER_LANE)
+        self._spare_workers += old.worker_offsets
+        slot = Slot(old.offset, old.region)
+        if old.inline:
+            self._file.reset_lane(old.inline[0], layout.INLINE_LANE)
+            slot.inline = old.inline
+        return slot

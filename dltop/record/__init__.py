@@ -1,0 +1,1 @@
+"""The run file that the job writes and viewers read. See docs/file-format.md."""

@@ -1,0 +1,80 @@
+"""Converts named tuples to JSON values and back, checking every type on the way back."""
+
+from __future__ import annotations
+
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Decoder = Callable[[Any], Any]
+# Far beyond any measurement, and small enough that arithmetic on it cannot overflow.
+LARGEST = 2**63
+
+
+class ShapeError(ValueError):
+    pass
+
+
+def encode(value: Any) -> Any:
+    kind = type(value)
+    if kind is float:
+        return float(f"{value:.6g}") if abs(value) < 1e5 else round(value, 3)
+    if kind is tuple:
+        return [encode(item) for item in value]
+    if isinstance(value, tuple):
+        return dict(zip(kind._fields, map(encode, value), strict=True))
+    return value
+
+
+def decode(kind: type[T], value: Any) -> T:
+    """Unknown fields are ignored and missing ones take their default, so that versions mix."""
+    decoded: T = _decoder(kind)(value)  # type: ignore[arg-type]
+    return decoded
+
+
+@functools.cache
+def _decoder(kind: Any) -> Decoder:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        present = _decoder(parts[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple and parts[-1] is Ellipsis:
+        each = _decoder(parts[0])
+        return lambda value: tuple(map(each, _expect(list, value)))
+    if origin is tuple:
+        return functools.partial(_fixed, [_decoder(part) for part in parts])
+    if kind in (int, float):
+        return functools.partial(_number, kind)
+    if kind in (str, bool):
+        return functools.partial(_expect, kind)
+    fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
+    return functools.partial(_record, kind, fields)
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise ShapeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _number(kind: type, value: Any) -> Any:
+    if type(value) not in (int, kind) or not -LARGEST <= value <= LARGEST:
+        raise ShapeError(f"expected a finite {kind.__name__}")
+    return kind(value)
+
+
+def _fixed(parts: list[Decoder], value: Any) -> tuple[Any, ...]:
+    if len(_expect(list, value)) != len(parts):
+        raise ShapeError(f"expected {len(parts)} items, found {len(value)}")
+    return tuple(part(item) for part, item in zip(parts, value, strict=True))
+
+
+def _record(kind: Any, fields: dict[str, Decoder], value: Any) -> Any:
+    known = {name: fields[name](item) for name, item in _expect(dict, value).items() if name in fields}
+    try:
+        return kind(**known)
+    except TypeError:
+        raise ShapeError(f"a field of {kind.__name__} is missing") from None

@@ -1,0 +1,81 @@
+"""What the notes of a run file hold."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+SavedFrame = tuple[str, int, str]  # file, line, function; lists of them are innermost first
+
+
+class About(NamedTuple):
+    argv: tuple[str, ...] = ()
+    host: str = ""
+    boot: str = ""
+    clock_offset_ns: int = 0
+    ancestors: tuple[int, ...] = ()
+    job: str = ""  # shared by the ranks of one job
+    rank: int = 0
+    world_size: int = 1
+    local_world_size: int = 1
+    cores: float | None = None
+    python: str = ""
+    torch: str | None = None
+    dltop: str = ""
+    gpu_uuid: str | None = None
+    gpu_name: str | None = None
+    fault: str | None = None  # why the hook turned itself off
+
+
+class Settings(NamedTuple):
+    name: str = "loader"
+    kind: str = "map"  # map, iterable, or watched for anything but a DataLoader
+    dataset: str | None = None
+    site: str | None = None
+    batch_size: int | None = None
+    num_workers: int = 0
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+    pin_memory: bool = False
+    in_order: bool = True
+    start_method: str | None = None
+    queue_capacity: int | None = None  # of a watched source's queue; 0 if unbounded
+
+
+class Incident(NamedTuple):
+    kind: str  # error, died, lost, timeout, or exit for the exception that ended the job
+    at: int
+    batches: int = 0
+    epoch: int = 0
+    task: int | None = None
+    worker: int | None = None
+    pid: int | None = None
+    phase: int = 0
+    sample: int | None = None
+    sample_text: str | None = None
+    exception: str | None = None
+    message: str | None = None
+    frames: tuple[SavedFrame, ...] = ()
+    exit_code: int | None = None  # negative for a signal
+    rss: int | None = None
+
+
+class SavedThread(NamedTuple):
+    thread_id: int
+    name: str
+    frames: tuple[SavedFrame, ...]
+
+
+class SavedStacks(NamedTuple):
+    at: int
+    threads: tuple[SavedThread, ...]
+
+
+class Producer(NamedTuple):
+    thread_id: int
+    name: str
+    puts: int
+    put_at: int
+
+
+class Producers(NamedTuple):
+    threads: tuple[Producer, ...]

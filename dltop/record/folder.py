@@ -1,0 +1,91 @@
+"""Where run files live, and how many dead ones stay."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import stat
+from contextlib import suppress
+
+from dltop.record.layout import SUFFIX
+
+DEAD_RUNS_KEPT = 24
+DEAD_BYTES_KEPT = 12 << 20
+# Batches need /dev/shm more than dltop does.
+SPARE_BYTES = 16 << 20
+RUN_NAME = re.compile(rf"run-(\d+)-[0-9a-f]{{8}}{re.escape(SUFFIX)}")
+
+
+def new_run_name() -> str:
+    return f"run-{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}"
+
+
+def chosen_folder() -> str | None:
+    chosen = os.environ.get("DLTOP_DIR")
+    return os.path.abspath(os.path.expanduser(chosen)) if chosen else None
+
+
+def folders() -> list[str]:
+    """The folders to try, best first."""
+    if chosen := chosen_folder():
+        return [chosen]
+    parents = ["/dev/shm", os.environ.get("TMPDIR") or "/tmp", "/tmp"]
+    return [os.path.join(parent, f"dltop-{os.geteuid()}") for parent in dict.fromkeys(parents)]
+
+
+def open_private(folder: str) -> int:
+    """Make and open the folder, refusing one that somebody else could have prepared."""
+    with suppress(FileExistsError):
+        os.makedirs(folder, 0o700)
+    own_link = folder == chosen_folder() and os.lstat(folder).st_uid == os.geteuid()
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (0 if own_link else os.O_NOFOLLOW))
+    try:
+        status = os.fstat(descriptor)
+        if status.st_uid != os.geteuid():
+            raise OSError("it belongs to another user")
+        if status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX:
+            raise OSError("other users can write to it")
+        space = os.fstatvfs(descriptor)
+        if space.f_blocks and space.f_bavail * space.f_frsize < SPARE_BYTES:
+            raise OSError(f"it has less than {SPARE_BYTES >> 20} MiB free")
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def run_files(folder: str) -> list[tuple[str, os.stat_result]]:
+    """This user's run files in the folder, last written first."""
+    found = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if RUN_NAME.fullmatch(entry.name):
+                with suppress(OSError):
+                    status = entry.stat(follow_symlinks=False)
+                    if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                        found.append((entry.path, status))
+    return sorted(found, key=lambda item: item[1].st_mtime_ns, reverse=True)
+
+
+def in_use(path: str) -> bool:
+    """A job holds a shared lock on its file, which shows from any PID namespace."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def prune(folder: str) -> None:
+    kept = kept_bytes = 0
+    for path, status in run_files(folder):
+        with suppress(OSError):  # another rank is pruning too
+            if not in_use(path):
+                kept += 1
+                kept_bytes += status.st_size
+                if kept > DEAD_RUNS_KEPT or (kept > 1 and kept_bytes > DEAD_BYTES_KEPT):
+                    os.unlink(path)

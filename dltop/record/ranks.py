@@ -1,0 +1,34 @@
+"""Reads a process's place in a distributed job from its launcher's variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_world_size: int = 1
+    job: str = ""
+
+
+def place_from(environment: Mapping[str, str]) -> Place:
+    def number(*names: str) -> int | None:
+        values = (environment.get(name, "").strip() for name in names)
+        return next((int(value) for value in values if value.isdecimal() and len(value) < 10), None)
+
+    rank = number("RANK")
+    local_rank = number("LOCAL_RANK")
+    local_world_size = number("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE") or 1
+    # Lightning's own launcher sets no RANK; under srun, SLURM's number is the better one.
+    under_srun = (number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1) > 1
+    if rank is None and (under_srun or local_rank is None):
+        rank = number("SLURM_PROCID")
+    if rank is None and local_rank is not None:
+        rank = (number("NODE_RANK") or 0) * local_world_size + local_rank
+    world_size = number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
+    job = " ".join(f"{name}={environment[name][:64]}" for name in JOB_VARIABLES if name in environment)
+    return Place(rank or 0, world_size, local_world_size, job)
