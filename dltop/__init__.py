@@ -41,4 +41,5 @@ def watch(source: Source, name: str | None = None, queue: object = None) -> Sour
     from dltop.hook.watched import watched
 
     instrument()
-    return watched(source, name, queue)
+    proxy: Source = watched(source, name, queue)
+    return proxy

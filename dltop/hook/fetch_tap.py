@@ -35,7 +35,12 @@ TIMED_AT_FIRST, TIMED_AFTER_SLOW = 2, 64
 SIZE_EVERY_BATCH_NS, SIZE_OTHERWISE_EVERY = 5_000_000, 32
 
 STATE, SAMPLE, SAMPLE_BEGAN, FETCH_COUNT = FETCH.state, FETCH.sample, FETCH.sample_began, FETCH.fetches
-SAMPLES, EPOCH_DONE, DONE_TASK, LONGEST_NS = FETCH.samples, FETCH.epoch_done, FETCH.done_task, FETCH.longest_ns
+SAMPLES, EPOCH_DONE, DONE_TASK, LONGEST_NS = (
+    FETCH.samples,
+    FETCH.epoch_done,
+    FETCH.done_task,
+    FETCH.longest_ns,
+)
 
 # Nested Subsets pass a plain list inwards, so the innermost one picks up the marker from here.
 nested = threading.local()
@@ -246,6 +251,7 @@ class FetchTap:
             words[LONGEST_NS] = took
         self._ordinal += count
         words[SAMPLES] += count
+        words[FETCH.busy_ns] += took
         words[EPOCH_DONE] += 1
         words[DONE_TASK] = self.task
         words[STATE] = now << PHASE_BITS | IDLE

@@ -30,7 +30,9 @@ class InlineTap(LoopTap):
     def attach(self, iterator: Any) -> None:
         fetcher = iterator._dataset_fetcher
         collate = fetcher.collate_fn
-        fetcher.collate_fn = TimedCollate(self._fetch, collate.collate if type(collate) is TimedCollate else collate)
+        fetcher.collate_fn = TimedCollate(
+            self._fetch, collate.collate if type(collate) is TimedCollate else collate
+        )
         self._pins = bool(iterator._pin_memory)
 
     def path(self, iterator: Any, now: int) -> tuple[int, int, int, int]:
@@ -38,7 +40,12 @@ class InlineTap(LoopTap):
         fetch.task = self.delivered + 1
         if fetch.began < self.asked_at:  # a subclass that fetches in its own way
             return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
-        return self.delivered, fetch.began - self.asked_at, UNKNOWN, now - fetch.done if self._pins else UNKNOWN
+        return (
+            self.delivered,
+            fetch.began - self.asked_at,
+            UNKNOWN,
+            now - fetch.done if self._pins else UNKNOWN,
+        )
 
     def explain(self, iterator: Any, incident: Incident) -> Incident:
         failure = self._fetch.failure

@@ -90,8 +90,10 @@ class LoopTap:
         else:
             outside_ns = UNKNOWN
             words[LOADER.epoch_first_at] = now
-            words[LOADER.first_batch_at] = words[LOADER.first_batch_at] or now
-            self._tick_due = 0 if words[BATCH_COUNT] == 0 else self._tick_due
+            if not words[BATCH_COUNT]:
+                words[LOADER.first_wait_ns] = words[WAIT_NS] + now - asked
+                words[LOADER.first_batch_at] = now
+                self._tick_due = 0
             self._note_thread()
         self.delivered += 1
         self.region.append(

@@ -44,7 +44,7 @@ def _init(original: Method, pooled: bool) -> Method:
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         tap = self._dltop = taps.for_loader(loader, pooled) or UNRECORDED
         if pooled:
-            worker_loop.starting.ticket = tap.ticket()
+            worker_loop.starting.ticket = _pool_tap(self).ticket()
         try:
             original(self, loader, *args, **kwargs)
         except BaseException as error:
@@ -212,7 +212,10 @@ def _patch_torch(data: ModuleType) -> None:
 
 def _patch_torchdata(module: ModuleType) -> None:
     if hasattr(sys.modules[imports.TORCH_DATA].dataloader._BaseDataLoaderIter.__next__, "__wrapped__"):
-        single, pooled = module._StatefulSingleProcessDataLoaderIter, module._StatefulMultiProcessingDataLoaderIter
+        single, pooled = (
+            module._StatefulSingleProcessDataLoaderIter,
+            module._StatefulMultiProcessingDataLoaderIter,
+        )
         _install(_iterator_patches(single, pooled), module)
 
 

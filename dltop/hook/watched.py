@@ -138,7 +138,8 @@ class _Proxy:
         if iterator is source:
             object.__setattr__(self, "_dltop_tap", tap)
             return self
-        return _proxy_class(type(iterator))(iterator, watch, tap)
+        kind: type = type(iterator)
+        return _proxy_class(kind)(iterator, watch, tap)
 
 
 def _next(self: _Proxy) -> Any:

@@ -44,7 +44,7 @@ class WorkerTap(FetchTap):
         self._last_tick = self._vitals_at = self._footprint_at = monotonic_ns()
         self._unsent: deque[tuple[int, int, int]] = deque()
         self._feeder_free_at = self._pickled_at = 0
-        self._delay_before = self.words[FETCH.thread_delay_ns]  # of earlier epochs' workers
+        self._delay_base = 0
         self.open_epoch(ticket.epoch)
         self.words[FETCH.thread_id] = threading.get_native_id()
 
@@ -54,6 +54,10 @@ class WorkerTap(FetchTap):
         if words[FETCH.state] & PHASE_MASK != IDLE:
             now = monotonic_ns()
             if not words[FETCH.ready_at]:
+                # The lane's total goes on from earlier epochs' workers, and leaves start-up out.
+                self._delay_base = words[FETCH.thread_delay_ns] - watchdog.run_queue_delay_ns(
+                    words[FETCH.thread_id]
+                )
                 words[FETCH.ready_at] = now
                 words[FETCH.startup_cpu_ns] = process_time_ns()
                 self.begin_counting_cpu()
@@ -122,7 +126,13 @@ class WorkerTap(FetchTap):
     def _save_vitals(self, now: int) -> None:
         words = self.words
         self._vitals_at = now
-        words[FETCH.thread_delay_ns] = self._delay_before + watchdog.run_queue_delay_ns(words[FETCH.thread_id])
+        if words[FETCH.ready_at]:
+            words[FETCH.thread_delay_ns] = self._delay_base + watchdog.run_queue_delay_ns(
+                words[FETCH.thread_id]
+            )
+            words[FETCH.busy_at_delay_ns] = words[FETCH.busy_ns] + (
+                now - self.began if self.began > self.done else 0
+            )
         words[FETCH.rss], anonymous = watchdog.memory()
         if now - self._footprint_at >= FOOTPRINT_EVERY_NS and anonymous != UNKNOWN:
             self._footprint_at = now
@@ -189,7 +199,9 @@ class Entry:
         run.in_worker = self.switch.quiet = True
         if ticket is None or arguments[WORKER_ID] >= len(ticket.offsets):
             return
-        region = ticket.address.map(ticket.offsets[arguments[WORKER_ID]], layout.LANE_BYTES[layout.WORKER_LANE])
+        region = ticket.address.map(
+            ticket.offsets[arguments[WORKER_ID]], layout.LANE_BYTES[layout.WORKER_LANE]
+        )
         if region is None:
             return
         self.tap = tap = WorkerTap(region, ticket)

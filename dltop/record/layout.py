@@ -72,6 +72,7 @@ class LoaderWords(NamedTuple):
     wait_ns: int
     longest_wait_ns: int
     first_batch_at: int
+    first_wait_ns: int  # `wait_ns` at that moment
     next_task: int
     next_worker: int
     gpu_idle_ns: int
@@ -106,6 +107,8 @@ class FetchWords(NamedTuple):
     sends: int
     samples: int
     longest_ns: int
+    busy_ns: int
+    busy_at_delay_ns: int  # `busy_ns` when `thread_delay_ns` was read
     epoch_done: int
     done_task: int
     exhausted: int

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from dltop.errors import DltopError
 from dltop.record import layout
 from dltop.record.codec import ShapeError, decode
 from dltop.record.documents import About, Incident, Producers, SavedStacks, Settings
@@ -33,7 +34,7 @@ Read = Callable[[int, int], bytes]  # offset and size; short reads are padded wi
 _HISTOGRAM = struct.Struct(f"{layout.BUCKETS}q")
 
 
-class RunFileError(Exception):
+class RunFileError(DltopError):
     pass
 
 
@@ -219,7 +220,7 @@ class RunReader:
         except RunFileError:
             self.close()
             raise
-        self._update_header()
+        self.update_header()
 
     def close(self) -> None:
         self._file.close()
@@ -227,14 +228,16 @@ class RunReader:
     def update(self) -> None:
         size = os.fstat(self._file.fileno()).st_size
         if size >= layout.HEADER_BYTES:
-            self._update_header()
+            self.update_header()
         lanes = {key: self._lanes.get(key) or self._new_lane(*key[:2]) for key in self._walk(size)}
         self._lanes = lanes
         self.loaders = [lane for lane in lanes.values() if isinstance(lane, LoaderLane)]
         self.fetchers = [lane for lane in lanes.values() if isinstance(lane, FetchLane)]
         # Loaders first, so that every batch seen there has its fetch in a lane read later.
-        for lane in (*self.loaders, *self.fetchers):
-            lane.update()
+        for loader in self.loaders:
+            loader.update()
+        for fetcher in self.fetchers:
+            fetcher.update()
 
     def _read(self, offset: int, size: int) -> bytes:
         return os.pread(self._file.fileno(), size, offset).ljust(size, b"\0")
@@ -250,7 +253,7 @@ class RunReader:
         if os.fstat(self._file.fileno()).st_size < layout.HEADER_BYTES:
             raise RunFileError(f"{self.path} is cut off inside its header")
 
-    def _update_header(self) -> None:
+    def update_header(self) -> None:
         raw = self._read(0, layout.HEADER_BYTES)
         self.words = _words(HeaderWords, raw)
         self.about.update(raw)

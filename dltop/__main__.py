@@ -1,0 +1,3 @@
+from dltop.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,254 @@
+"""Every subcommand and flag."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import NoReturn
+
+import dltop
+from dltop.cli import values
+
+WRONG_USAGE = 2
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(WRONG_USAGE, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
+
+
+def _job(parser: ArgumentParser, remote: bool = True, file: bool = False) -> None:
+    parser.add_argument(
+        "-p", "--pid", type=values.pid, help="a launcher, rank or worker; default: your only job"
+    )
+    parser.add_argument(
+        "--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long"
+    )
+    parser.add_argument("--in-slurm-job", help=argparse.SUPPRESS)
+    parser.set_defaults(host=None, slurm=None, file=None)
+    if file:
+        parser.add_argument("file", nargs="?", type=os.path.expanduser, metavar="FILE", help="a run file")
+    if remote:
+        where = parser.add_mutually_exclusive_group()
+        where.add_argument(
+            "--host", type=values.hosts, metavar="A,B=PID", help="watch these hosts through ssh"
+        )
+        where.add_argument(
+            "--slurm", type=values.slurm_job, metavar="JOBID", help="watch a SLURM job's nodes"
+        )
+        parser.add_argument(
+            "--remote-dltop", metavar="COMMAND", help="how to start dltop there, if not on the PATH"
+        )
+
+
+def _ascii(parser: ArgumentParser) -> None:
+    parser.add_argument("--ascii", action="store_true", help="draw with ASCII characters only")
+
+
+def _interval(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-i", "--interval", type=values.seconds, default=1.0, metavar="S", help="between snapshots (1 s)"
+    )
+
+
+def _fail_on(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--fail-on", type=values.alarms, metavar="STATES", help="exit with 3 on these, such as hung,crashed"
+    )
+
+
+def _watch(parser: ArgumentParser) -> None:
+    _job(parser)
+    parser.add_argument("--once", action="store_true", help="print one snapshot and exit")
+    parser.add_argument("--json", action="store_true", help="print a snapshot a line")
+    _interval(parser)
+    _fail_on(parser)
+    _ascii(parser)
+    parser.add_argument("--version", action="version", version=f"dltop {dltop.__version__}")
+
+
+def _run(parser: ArgumentParser) -> None:
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="[--] COMMAND...")
+
+
+def _dump(parser: ArgumentParser) -> None:
+    _job(parser, file=True)
+    parser.add_argument("--only", type=values.pid, metavar="PID", help="just this process of the job")
+    parser.add_argument(
+        "--native", action="store_true", help="add C frames; this pauses each process for a moment"
+    )
+    parser.add_argument("--full", action="store_true", help="fold nothing away")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _ascii(parser)
+
+
+def _report(parser: ArgumentParser) -> None:
+    _job(parser, remote=False, file=True)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--markdown", action="store_true", help="print Markdown, for a bug report")
+    _fail_on(parser)
+    _ascii(parser)
+
+
+def _record(parser: ArgumentParser) -> None:
+    _job(parser)
+    parser.add_argument(
+        "path", nargs="?", type=os.path.expanduser, metavar="FILE", help="default: a new file here"
+    )
+    parser.add_argument("-o", "--output", type=os.path.expanduser, metavar="FILE", help="the same as FILE")
+    parser.add_argument(
+        "--duration", type=values.seconds, metavar="S", help="default: until the job ends, or Ctrl-C"
+    )
+    _interval(parser)
+
+
+def _replay(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=os.path.expanduser, metavar="FILE")
+    parser.add_argument("--json", action="store_true", help="print every snapshot, a line each")
+    parser.add_argument("--once", action="store_true", help="print only the last snapshot")
+    _ascii(parser)
+
+
+def _tune(parser: ArgumentParser) -> None:
+    _job(parser, remote=False, file=True)
+    parser.add_argument(
+        "--workers", type=values.wholes(0, 1024), default=(), metavar="2,4,8", help="default: a search"
+    )
+    parser.add_argument(
+        "--prefetch", type=values.wholes(1, 128), default=(), metavar="2,8", help="prefetch factors"
+    )
+    parser.add_argument("--loader", metavar="NAME", help="default: the one with most batches")
+    parser.add_argument("--rank", type=values.whole(0, 10**9), help="default: the one that waits most")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _ascii(parser)
+
+
+def _bench(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "target",
+        type=values.target,
+        metavar="FILE.py:NAME",
+        help="a Dataset, a DataLoader or a function that returns one",
+    )
+    add(
+        "--workers",
+        type=values.wholes(0, 1024),
+        metavar="0,2,4",
+        help="default: 0, then doubling up to twice the cores",
+    )
+    add("--batch-size", type=values.wholes(1, 10**7), metavar="32,64", help="default: the loader's, or 32")
+    add("--prefetch", type=values.wholes(1, 128), metavar="2,8", help="default: the loader's, or 2")
+    add(
+        "--pin", type=values.switches, metavar="on|off|both", help="default: the loader's; both with --device"
+    )
+    add(
+        "--step-ms",
+        type=values.milliseconds,
+        default=0.0,
+        metavar="MS",
+        help="sleep this long after each batch",
+    )
+    add(
+        "--delay-ms",
+        type=values.milliseconds,
+        default=0.0,
+        metavar="MS",
+        help="add this latency to each sample",
+    )
+    add("--device", type=values.device, metavar="cuda", help="time the copy of each batch to this GPU")
+    add("--seconds", type=values.seconds, default=3.0, metavar="S", help="to measure each run for (3 s)")
+    add(
+        "--warmup",
+        type=values.seconds_or_zero,
+        default=1.0,
+        metavar="S",
+        help="before each measurement (1 s)",
+    )
+    add("--repeats", type=values.whole(1, 100), default=2, metavar="N", help="runs of each setting (2)")
+    add(
+        "--timeout",
+        type=values.seconds,
+        default=120.0,
+        metavar="S",
+        help="give a run up after this much extra (120 s)",
+    )
+    add("--python", type=os.path.expanduser, metavar="PATH", help="the Python that has your torch")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--csv", action="store_true", help="print CSV")
+    _ascii(parser)
+
+
+def _export(parser: ArgumentParser) -> None:
+    _job(parser, file=True)
+    form = parser.add_mutually_exclusive_group(required=True)
+    form.add_argument(
+        "--trace", type=os.path.expanduser, metavar="FILE", help="write the recent batches for Perfetto"
+    )
+    form.add_argument("--prometheus", type=values.whole(0, 65535), metavar="PORT", help="serve metrics")
+    parser.add_argument("--bind", default="127.0.0.1", metavar="ADDRESS", help="to serve on (127.0.0.1)")
+    _interval(parser)
+
+
+def _compare(parser: ArgumentParser) -> None:
+    for name in ("before", "after"):
+        parser.add_argument(
+            name,
+            type=os.path.expanduser,
+            metavar=name.upper(),
+            help="a run file, a recording, --json output or a PID",
+        )
+    parser.add_argument(
+        "--fail-if-slower", type=values.percent, metavar="PERCENT", help="exit with 3 if it is"
+    )
+    parser.add_argument("--loader", metavar="NAME", help="default: the one with most batches")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _ascii(parser)
+
+
+COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str, str]] = {
+    "run": (_run, "launch.run", "start a command with the hook in every Python under it"),
+    "dump": (_dump, "watching.dump", "print the stacks of a job's processes"),
+    "report": (_report, "watching.report", "show how a job ended; default: your latest run"),
+    "record": (_record, "saving.record", "save a job's snapshots to a file"),
+    "replay": (_replay, "saving.replay", "open a recording, with pause and seek"),
+    "tune": (_tune, "tuning.tune", "predict the speed of other DataLoader settings, without a restart"),
+    "bench": (_bench, "tuning.bench", "load-test a dataset under many settings"),
+    "export": (_export, "saving.export", "write a Perfetto trace, or serve Prometheus metrics"),
+    "compare": (_compare, "tuning.compare", "show what changed between two runs"),
+}
+
+
+def parse(argv: list[str]) -> Namespace:
+    if argv and argv[0] in COMMANDS:
+        configure, handler, description = COMMANDS[argv[0]]
+        parser, argv = _Parser(f"dltop {argv[0]}", description=description), argv[1:]
+    else:
+        listing = "\n".join(
+            f"  dltop {name:<9}{description}" for name, (_, _, description) in COMMANDS.items()
+        )
+        parser = _Parser(
+            "dltop",
+            description="Watch a PyTorch job's input pipeline.",
+            epilog=f"other commands:\n{listing}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        configure, handler = _watch, "watching.watch"
+        if argv and argv[0].isdecimal():
+            argv = ["--pid", *argv]
+        elif argv and not argv[0].startswith("-"):
+            parser.error(f"there is no command {argv[0]!r}; there are {', '.join(COMMANDS)}")
+    # An abbreviation that works today could become ambiguous when a flag is added.
+    parser.allow_abbrev = False
+    configure(parser)
+    parser.set_defaults(handler=handler, usage_error=parser.error)
+    options = parser.parse_args(argv)
+    if getattr(options, "file", None) and any(
+        getattr(options, name, None) for name in ("pid", "host", "slurm")
+    ):
+        parser.error("give a file or a running job, not both")
+    return options

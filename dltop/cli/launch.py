@@ -1,0 +1,24 @@
+"""`dltop run`."""
+
+from __future__ import annotations
+
+import os
+import signal
+from argparse import Namespace
+
+from dltop.errors import DltopError
+from dltop.hook.launch import hooked_environment
+
+
+def run(options: Namespace) -> int:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        options.usage_error("name the command to run, as in `dltop run -- python train.py`")
+    # Python ignores these two, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, hooked_environment(os.environ))
+    except OSError as error:
+        hint = f"; try `dltop run -- python {command[0]}`" if command[0].endswith(".py") else ""
+        raise DltopError(f"cannot run {command[0]}: {error.strerror}{hint}") from None

@@ -1,0 +1,118 @@
+"""`dltop record`, `dltop replay` and `dltop export`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import signal
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Set
+from contextlib import closing
+
+from dltop.cli import console, sources
+from dltop.cli.watching import print_snapshot
+from dltop.errors import DltopError
+from dltop.export.data import json_line
+from dltop.export.trace import trace
+from dltop.feed.base import Scope, paced
+from dltop.feed.recording import Recorder, Recording
+from dltop.feed.replay import ReplayFeed
+from dltop.model import units
+
+
+def _stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # From a thread, since the handler may interrupt the very call that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop
+
+
+def record(options: Namespace) -> int:
+    path = options.output or options.path or time.strftime("dltop-%Y%m%d-%H%M%S.dlrec")
+    with closing(sources.running_job(options)) as feed:
+        snapshots = paced(feed, options.interval, _stop_on_signals())
+        first, began = list(itertools.islice(snapshots, 1)), time.monotonic()
+        with console.created(path, replace=False) as file:
+            console.say(f"recording to {path}; Ctrl-C stops")
+            recorder = Recorder(file)
+            dumped: Set[object] = set()
+            for snapshot in itertools.chain(first, snapshots):
+                recorder.add(snapshot)
+                hangs = {(f.code, f.host, f.pid, f.worker) for f in snapshot.findings if f.state == "hung"}
+                if not hangs <= dumped:
+                    recorder.add_dump(snapshot.time, feed.dump(Scope()))
+                dumped = hangs
+                if options.duration and time.monotonic() - began >= options.duration:
+                    break
+    console.say(
+        f"saved {units.plural(recorder.snapshots, 'snapshot')} ({units.size(os.path.getsize(path))}); see `dltop replay {path}`"
+    )
+    return 0
+
+
+def replay(options: Namespace) -> int:
+    if console.interactive() and not options.json and not options.once:
+        from dltop.ui import app
+
+        with closing(ReplayFeed(options.file)) as feed:
+            return app.run(feed, 1.0, console.ascii_only(options))
+    with closing(Recording(options.file)) as recording:
+        if options.json and not options.once:
+            for position in range(len(recording.times)):
+                console.write(json_line(recording.snapshot(position)))
+        else:
+            print_snapshot(recording.snapshot(len(recording.times) - 1), options)
+        if recording.damaged:
+            console.say(f"{options.file} is cut off or damaged; this is its intact part")
+    return 0
+
+
+def export(options: Namespace) -> int:
+    return _serve_metrics(options) if options.trace is None else _write_trace(options)
+
+
+def _write_trace(options: Namespace) -> int:
+    if options.host or options.slurm:
+        options.usage_error("--trace reads the run file, so run it on the job's own host")
+    if os.path.isfile(options.trace) and os.access(options.trace, os.R_OK):
+        with open(options.trace, "rb") as existing:
+            if existing.read(5) == b"DLTOP":
+                raise DltopError(
+                    f"{options.trace} is one of dltop's own files: --trace names the file to write"
+                )
+    with closing(sources.any_run(options, prefer_running=True)) as feed:
+        feed.snapshot()
+        content = trace(feed.job.recorded())
+    slices = sum(event["ph"] == "X" for event in content["traceEvents"])
+    if not slices:
+        raise DltopError("there are no batch timings to trace: the job needs the hook, and a first batch")
+    with console.created(options.trace, replace=True) as file:
+        file.write(json.dumps(content).encode())
+    console.say(
+        f"wrote {units.plural(slices, 'slice')} to {options.trace}; open it at https://ui.perfetto.dev"
+    )
+    return 0
+
+
+def _serve_metrics(options: Namespace) -> int:
+    try:
+        from dltop.export.prometheus import Exporter
+    except ImportError:
+        raise DltopError("--prometheus needs one more package: pip install prometheus-client") from None
+    with closing(sources.any_run(options) if options.file else sources.running_job(options)) as feed:
+        exporter, stop = Exporter(), _stop_on_signals()
+        exporter.latest = feed.snapshot()
+        try:
+            port = exporter.serve(options.bind, options.prometheus)
+        except (OSError, UnicodeError) as error:
+            raise DltopError(f"cannot serve on {options.bind}:{options.prometheus}: {error}") from None
+        console.say(f"serving http://{options.bind}:{port}/metrics")
+        for exporter.latest in paced(feed, options.interval, stop):
+            pass
+        # The last state stays up, so that a scrape can still see how the job ended.
+        stop.wait()
+    return 0

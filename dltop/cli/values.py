@@ -1,0 +1,124 @@
+"""Turns what people type into values, or says what is wrong with it."""
+
+from __future__ import annotations
+
+import math
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+UNITS_S = {"": 1.0, "ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+
+
+def _items(text: str) -> list[str]:
+    items = [item for item in re.split(r"[,;\s]+", text) if item]
+    if not items:
+        raise ArgumentTypeError("the list is empty")
+    return items
+
+
+def whole(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        text = text.strip()
+        if not (text.isdecimal() and len(text) < 12 and lowest <= int(text) <= highest):
+            raise ArgumentTypeError(f"expected a whole number from {lowest} to {highest}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def pid(text: str) -> int:
+    if len(text.split()) > 1:
+        raise ArgumentTypeError("give one PID: any of the job's will do (try `pgrep -o`)")
+    return whole(1, 2**31 - 1)(text)
+
+
+def wholes(lowest: int, highest: int) -> Callable[[str], tuple[int, ...]]:
+    """A list such as 2,4,8 or 1-4."""
+
+    def parse(text: str) -> tuple[int, ...]:
+        numbers: list[int] = []
+        for item in _items(text):
+            ends = [
+                whole(lowest, highest)(end)
+                for end in (item.split("-") if re.fullmatch(r"\d+-\d+", item) else [item])
+            ]
+            numbers += range(min(ends), max(ends) + 1)
+        if len(set(numbers)) > 64:
+            raise ArgumentTypeError("give at most 64 values")
+        return tuple(dict.fromkeys(numbers))
+
+    return parse
+
+
+def _number(text: str, suffixes: dict[str, float], example: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*([a-z%]*)", text.strip().lower())
+    if not match or match[2] not in suffixes or not math.isfinite(float(match[1])) or float(match[1]) > 1e7:
+        raise ArgumentTypeError(f"expected {example}, not {text!r}")
+    return float(match[1]) * suffixes[match[2]]
+
+
+def seconds(text: str) -> float:
+    value = _number(text, UNITS_S, "a time such as 2, 0.5s, 500ms or 5m")
+    if value < 0.01:
+        raise ArgumentTypeError("the time must be at least 0.01 s")
+    return value
+
+
+def seconds_or_zero(text: str) -> float:
+    return _number(text, UNITS_S, "a time such as 0, 2 or 500ms")
+
+
+def milliseconds(text: str) -> float:
+    return _number(text, {"": 1.0, "ms": 1.0, "s": 1000.0}, "milliseconds, such as 50")
+
+
+def percent(text: str) -> float:
+    return _number(text, {"": 1.0, "%": 1.0}, "a percentage such as 5")
+
+
+def switches(text: str) -> tuple[bool, ...]:
+    meanings = {"on": [True], "true": [True], "yes": [True], "1": [True], "both": [False, True]}
+    meanings |= {word: [False] for word in ("off", "false", "no", "0")}
+    if unknown := [item for item in _items(text) if item.lower() not in meanings]:
+        raise ArgumentTypeError(f"expected on, off or both, not {unknown[0]!r}")
+    return tuple(dict.fromkeys(value for item in _items(text) for value in meanings[item.lower()]))
+
+
+def alarms(text: str) -> frozenset[str]:
+    from dltop.diagnose.finding import STATE_OF, STATES
+
+    chosen = frozenset(item.lower().replace("_", "-") for item in _items(text))
+    if unknown := sorted(chosen - {*STATES, *STATE_OF}):
+        raise ArgumentTypeError(f"{unknown[0]!r} is neither a finding's code nor one of {', '.join(STATES)}")
+    return chosen
+
+
+def hosts(text: str) -> tuple[tuple[str, int | None], ...]:
+    """Hosts as ssh takes them, each with `=PID` if it runs several jobs."""
+    found = []
+    for item in _items(text):
+        host, _, number = item.partition("=")
+        if not host or host.startswith("-") or not host.isprintable():
+            raise ArgumentTypeError(f"{item!r} is not a host name")
+        found.append((host, pid(number) if number else None))
+    return tuple(dict.fromkeys(found))
+
+
+def slurm_job(text: str) -> str:
+    if not re.fullmatch(r"\d+([_+]\d+)?", text.strip()):
+        raise ArgumentTypeError(f"expected a job id such as 12345, not {text!r}")
+    return text.strip()
+
+
+def target(text: str) -> tuple[str, str]:
+    source, _, name = text.strip().rpartition(":")
+    if not source or not name.removesuffix("()").isidentifier():
+        raise ArgumentTypeError(f"expected FILE.py:NAME or module:NAME, not {text!r}")
+    return source.removesuffix(":"), name.removesuffix("()")
+
+
+def device(text: str) -> str | None:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text.strip().lower()):
+        raise ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
+    return None if text.strip().lower() == "cpu" else text.strip().lower()

@@ -1,0 +1,137 @@
+"""Rules for a worker or a job that has died or raised."""
+
+from __future__ import annotations
+
+import signal
+
+from dltop.diagnose.finding import doing, found
+from dltop.model import units
+from dltop.model.snapshot import Failure, Finding, Loader, Rank
+
+# A job that goes on after a failure stays "crashed" for this long.
+DEATH_SHOWN_S, ERROR_SHOWN_S = 60.0, 15.0
+SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
+SHM_FIX = "/dev/shm is full: enlarge it (Docker: --shm-size), or lower num_workers or prefetch_factor."
+
+
+def _current(rank: Rank, loader: Loader, kinds: tuple[str, ...], shown_s: float) -> Failure | None:
+    failure = loader.failure
+    if failure is None or failure.kind not in kinds:
+        return None
+    # With no batch since from any loader, nothing says that the job got over it.
+    moved_on = failure.batches_since or any(
+        other.batches and (other.for_s or 0) < failure.ago_s - 1
+        for other in rank.loaders
+        if other is not loader
+    )
+    if rank.status == "finished" and moved_on:
+        return None
+    return failure if not moved_on or failure.ago_s < shown_s else None
+
+
+def _death_seen_from_outside(loader: Loader) -> Failure | None:
+    worker = next((worker for worker in loader.workers if worker.state == "dead"), None)
+    return worker and Failure(
+        "died", 0, worker=worker.id, pid=worker.pid, phase=worker.phase, sample=worker.sample,
+        sample_text=worker.sample_text, frame=worker.frame, exit_code=worker.exit_code,
+    )  # fmt: skip
+
+
+def _death_advice(rank: Rank, exit_code: int | None) -> tuple[str, str]:
+    """The evidence, to follow the summary, and the fix."""
+    memory = rank.memory
+    if memory.oom_kills and exit_code in (None, -signal.SIGKILL):
+        evidence = f"; the kernel counted an OOM kill, under a limit of {units.size(memory.limit_bytes)}"
+        return evidence, "Load less at once for this sample, lower num_workers, or raise the memory limit."
+    if exit_code == -signal.SIGBUS:
+        known = memory.shm_total_bytes is not None
+        evidence = f"; /dev/shm holds {units.size(memory.shm_total_bytes)}" if known else ""
+        return (
+            evidence,
+            "SIGBUS most often means a full /dev/shm: enlarge it (Docker: --shm-size), or prefetch less.",
+        )
+    if exit_code == -signal.SIGKILL:
+        return (
+            "",
+            "SIGKILL most often comes from the OOM killer: check `dmesg`, and how much memory this sample needs.",
+        )
+    if exit_code in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL):
+        return "", "Native code crashed: load this sample alone under `python -X faulthandler`."
+    return "", "Look at the end of the job's log, and at `dmesg` for an OOM kill."
+
+
+def worker_died(rank: Rank, loader: Loader) -> Finding | None:
+    death = _current(rank, loader, ("died",), DEATH_SHOWN_S) or _death_seen_from_outside(loader)
+    if death is None:
+        return None
+    evidence, fix = _death_advice(rank, death.exit_code)
+    name = f"the worker with PID {death.pid}" if death.worker is None else f"worker {death.worker}"
+    size = f", last seen at {units.size(death.rss_bytes)} RSS" if death.rss_bytes else ""
+    summary = f"{name} {units.exit_cause(death.exit_code)}{doing(death)}{size}{evidence}"
+    return found(
+        "worker-died", rank, loader, summary, fix, worker=death.worker, sample=death.sample, frame=death.frame
+    )
+
+
+def worker_error(rank: Rank, loader: Loader) -> Finding | None:
+    error = _current(rank, loader, ("error", "lost", "timeout"), ERROR_SHOWN_S)
+    if error is None:
+        return None
+    name = f"loader {loader.name}" if error.worker is None else f"worker {error.worker}"
+    message = (error.message or "").partition("\n")[0]
+    summary = f"{name} raised {error.exception}{doing(error)}: {message}"
+    fix = "Repair or skip the sample, or handle the error at this line."
+    if error.kind == "timeout":
+        summary = f"{message} while {name} was stuck{doing(error)}"
+        fix = "Find out why this line is so slow on this sample, or raise timeout=."
+    elif any(words in message for words in SHM_WORDS):
+        fix = SHM_FIX
+    elif "Too many open files" in message or "ancdata" in message:
+        fix = "Copy what you keep from batches (`.clone()`), or raise `ulimit -n`."
+    elif error.sample is None and not error.sample_text:
+        fix = "Handle the error at this line." if error.frame else "The job's log has the traceback."
+    return found(
+        "worker-error",
+        rank,
+        loader,
+        summary,
+        fix,
+        worker=error.worker,
+        sample=error.sample,
+        frame=error.frame,
+    )
+
+
+def job_died(rank: Rank) -> Finding | None:
+    if rank.status != "died":
+        return None
+    ending = rank.ending
+    if ending and ending.exception:
+        message = (ending.message or "").partition("\n")[0]
+        summary = f"the training process ended with {ending.exception}: {message}"
+        return found("job-died", rank, None, summary, "The job's log has the traceback.", frame=ending.frame)
+    exit_code = ending.exit_code if ending else None
+    cause = units.exit_cause(exit_code) if exit_code else "ended abruptly (a signal, or os._exit)"
+    evidence, fix = _death_advice(rank, exit_code)
+    loader = next((loader for loader in rank.loaders if loader.waiting), None)
+    busy = [w for w in loader.fetchers if w.phase in ("starting", "fetching", "collating")] if loader else []
+    if loader is None or not busy:
+        where = "waiting for a batch" if loader else "outside the loader"
+        last = f" after {units.seconds(rank.main.for_s)} {where}" if rank.main.for_s is not None else ""
+        return found(
+            "job-died",
+            rank,
+            loader,
+            f"the training process {cause}{last}{evidence}",
+            fix,
+            frame=rank.main.frame,
+        )
+    worker = max(busy, key=lambda worker: (worker.id == loader.queue.owed_by, worker.for_s or 0))
+    subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"
+    summary = f"the training process {cause} while {subject} had spent {units.seconds(worker.for_s)}{doing(worker)}{evidence}"
+    return found(
+        "job-died", rank, loader, summary, fix, worker=worker.id, sample=worker.sample, frame=worker.frame
+    )
+
+
+LOADER_RULES = (worker_died, worker_error)

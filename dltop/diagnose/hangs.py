@@ -1,0 +1,209 @@
+"""Rules for a job that has stopped moving."""
+
+from __future__ import annotations
+
+from dltop.diagnose.finding import doing, found, waiting_on, who
+from dltop.model import units
+from dltop.model.snapshot import Finding, Loader, Rank, Worker
+
+# While batches still flow in order, a stall is named only once it is this many times the threshold.
+UNFELT_STALL_FACTOR = 3.0
+LOST_AFTER_S, DROPPED_AFTER_S = 8.0, 2.0
+# The training thread: never scheduled for this long, or only sleeping and polling for that long.
+SILENT_S, DOZING_S = 20.0, 30.0
+HISTORY_FACTOR = 3.0
+IDLE_CPU_PERCENT = 2.5
+
+FIXES = {
+    "socket": "Give the request a timeout, then retry or skip the sample.",
+    "poll": "Give the wait a timeout, then retry or skip the sample.",
+    "lock": "Find the thread that holds the lock, or acquire it with a timeout.",
+    "pipe": "The other end is not answering: give the read or the subprocess a timeout.",
+    "child": "Give the subprocess a timeout.",
+    "sleep": "Look for a retry loop with no limit, and cap its attempts.",
+    "disk": "The storage is not answering: check the mount, or copy the data to a local disk.",
+    "file": "The file is not answering: check its mount, or copy the data to a local disk.",
+    "file lock": "Another process holds the file's lock: find it with `lslocks`.",
+}
+FORK_FIX = (
+    "A lock held by another thread at fork stays locked in the worker for ever. Make the lock anew in "
+    'worker_init_fn, or use multiprocessing_context="spawn".'
+)
+
+
+def _stalled(loader: Loader, state: str) -> list[Worker]:
+    """Those that hold the loop up, the one that owes the next batch first."""
+    felt = loader.waiting or loader.settings.in_order is False or loader.phase is None
+    patience_s = 0 if felt or state == "stopped" else UNFELT_STALL_FACTOR * (loader.stall_after_s or 60)
+    workers = [w for w in loader.fetchers if w.state == state and (w.for_s or 0) >= patience_s]
+    return sorted(workers, key=lambda worker: (worker.id != loader.queue.owed_by, -(worker.for_s or 0)))
+
+
+def _about(code: str, rank: Rank, loader: Loader, workers: list[Worker], what: str, fix: str) -> Finding:
+    worker = workers[0]
+    subject = "the training process" if worker is loader.inline else who(worker)
+    summary = f"{subject} {what}"
+    if len(workers) > 1:
+        summary += f", as {'is' if len(workers) == 2 else 'are'} {units.plural(len(workers) - 1, 'other')}"
+    if loader.fetch_ms.p50 is not None and code != "worker-stopped":
+        summary += f"; a batch usually takes {units.milliseconds(loader.fetch_ms.p50)}"
+    return found(
+        code,
+        rank,
+        loader,
+        summary,
+        fix,
+        worker=worker.id,
+        sample=worker.sample,
+        frame=worker.frame,
+        for_s=worker.for_s,
+    )
+
+
+def worker_stopped(rank: Rank, loader: Loader) -> Finding | None:
+    if not (workers := _stalled(loader, "stopped")):
+        return None
+    fix = f"Resume it with `kill -CONT {workers[0].pid}`, or detach the debugger."
+    finding = _about(
+        "worker-stopped",
+        rank,
+        loader,
+        workers,
+        f"is stopped by a signal or a debugger{doing(workers[0])}",
+        fix,
+    )
+    return finding._replace(for_s=None)
+
+
+def worker_blocked(rank: Rank, loader: Loader) -> Finding | None:
+    if not (workers := _stalled(loader, "blocked")):
+        return None
+    worker = workers[0]
+    kind = worker.blocked_on.kind if worker.blocked_on else ""
+    forked = loader.settings.start_method == "fork" and not worker.thread and worker is not loader.inline
+    fix = FORK_FIX if kind == "lock" and forked else FIXES.get(kind, "Give the call at this line a timeout.")
+    where = doing(worker)
+    what = f"is blocked{waiting_on(worker.blocked_on)}{',' if where and kind else ''}{where}"
+    return _about("worker-blocked", rank, loader, workers, what, fix)
+
+
+def worker_spinning(rank: Rank, loader: Loader) -> Finding | None:
+    if not (workers := _stalled(loader, "spinning")):
+        return None
+    what = f"is spinning at {units.number(workers[0].cpu_percent)}% CPU{doing(workers[0])}"
+    fix = "Look for a loop that never ends on this input: cap its attempts, or drop the sample."
+    return _about("worker-spinning", rank, loader, workers, what, fix)
+
+
+def batch_lost(rank: Rank, loader: Loader) -> Finding | None:
+    waited_s = (loader.for_s or 0) if loader.phase in ("waiting", "receiving") else 0
+    if (lost := loader.lost) and waited_s >= DROPPED_AFTER_S:
+        summary = f"worker {lost.worker} finished a batch that could not be pickled ({lost.exception}: {lost.message})"
+        fix = "Return plain tensors and do this work in __getitem__, where errors reach the loop; set timeout= too."
+        return found(
+            "batch-lost", rank, loader, summary, fix, worker=lost.worker, frame=lost.frame, for_s=waited_s
+        )
+    worker = next(
+        (w for w in loader.workers if w.id is not None and w.id == loader.queue.undelivered_by), None
+    )
+    # The loop may have spent most of its wait on the fetch, so count from when that ended too.
+    if worker is None or min(waited_s, worker.for_s or 0) < max(LOST_AFTER_S, loader.stall_after_s or 0):
+        return None
+    if waited_s < HISTORY_FACTOR * (loader.run.longest_wait_s or 0):
+        return None
+    where = "is stuck being unpickled" if loader.phase == "receiving" else "has not arrived"
+    summary = f"worker {worker.id} finished the batch that the loop is waiting for, and it {where}"
+    fix = (
+        "Dump the stacks and look at QueueFeederThread and the pin thread; set timeout= so that this raises."
+    )
+    return found(
+        "batch-lost", rank, loader, summary, fix, worker=worker.id, frame=rank.main.frame, for_s=waited_s
+    )
+
+
+def source_stalled(rank: Rank, loader: Loader) -> Finding | None:
+    """A wait with no stalled fetcher to blame: in the sampler, in `iter()`, or in a watched source."""
+    unseen = loader.settings.kind == "watched" and not any(w.state != "idle" for w in loader.workers)
+    own_code = loader.phase == "sampling" or (loader.inline is not None and loader.inline.phase == "idle")
+    if not loader.waiting or not (unseen or own_code):
+        return None
+    main = rank.main
+    limit_s = (
+        loader.stall_after_s if unseen else max(SILENT_S, HISTORY_FACTOR * (loader.run.longest_wait_s or 0))
+    )
+    busy = (main.cpu_percent or 0) >= 50
+    if main.cpu_percent is None or (loader.for_s or 0) < (limit_s or (DOZING_S * (4 if busy else 1))):
+        return None
+    if own_code and not is_idle(rank):
+        return None
+    what = (
+        f"is spinning at {units.number(main.cpu_percent)}% CPU"
+        if busy
+        else f"is blocked{waiting_on(main.blocked_on)}"
+    )
+    code = "main-stalled" if own_code else "worker-spinning" if busy else "worker-blocked"
+    summary = f"{'the sampler' if own_code else f'the source {loader.name}'} {what}"
+    kind = main.blocked_on.kind if main.blocked_on else ""
+    fix = FIXES.get(kind, "Dump the stacks to see where it waits.")
+    if loader.queue.ready == 0 and unseen:
+        summary += ": its queue is empty, and no producer thread is left"
+        fix = "A producer ended or raised without telling the loop: put a sentinel in the queue from a `finally`."
+    return found(code, rank, loader, summary, fix, frame=main.frame, for_s=loader.for_s)
+
+
+def is_idle(rank: Rank) -> bool:
+    """No CPU, I/O or GPU work in the training process or its helpers."""
+    main = rank.main
+    if not main.idle_s or (rank.gpu and rank.gpu.utilization_percent and not main.in_collective):
+        return False
+    return rank.helpers_cpu_percent is not None and rank.helpers_cpu_percent < IDLE_CPU_PERCENT
+
+
+def longest_step_s(rank: Rank) -> float:
+    return max((loader.run.longest_outside_s or 0 for loader in rank.loaders), default=0)
+
+
+def main_stopped(rank: Rank) -> Finding | None:
+    if rank.main.state != "stopped":
+        return None
+    summary = "the training process is stopped by a signal or a debugger"
+    return found(
+        "main-stalled",
+        rank,
+        None,
+        summary,
+        f"Resume it with `fg` or `kill -CONT {rank.pid}`.",
+        frame=rank.main.frame,
+    )
+
+
+def main_stalled(rank: Rank) -> Finding | None:
+    main, blocked = rank.main, rank.main.blocked_on
+    only_background = bool(rank.loaders) and all(loader.background for loader in rank.loaders)
+    if main.phase not in ("outside", None) or not is_idle(rank) or only_background:
+        return None
+    if not rank.loaders and (not rank.has_torch or (blocked and blocked.kind == "child")):
+        return None
+    silent_s = min(main.quiet_s or 0, main.for_s or 0)
+    if (
+        blocked
+        and not blocked.timed
+        and silent_s >= max(SILENT_S, HISTORY_FACTOR * (rank.longest_quiet_s or 0))
+    ):
+        for_s = silent_s
+    else:
+        # Sleeping and polling may be how this job checkpoints, so judge by what it has done before.
+        for_s = min(main.for_s or 0, max(silent_s, main.idle_s or 0))
+        if for_s < max(
+            DOZING_S, HISTORY_FACTOR * longest_step_s(rank), HISTORY_FACTOR * (rank.longest_quiet_s or 0)
+        ):
+            return None
+    summary = f"the training thread is blocked{waiting_on(blocked)} outside the loader, using no CPU and doing no I/O"
+    fix = "The loader is not to blame. " + {
+        "lock": "Look for a full queue whose reader has died, or a join on a thread that never ends.",
+        "socket": "Give the request a timeout.",
+    }.get(blocked.kind if blocked else "", "Give the call at this line a timeout.")
+    return found("main-stalled", rank, None, summary, fix, frame=main.frame, for_s=for_s)
+
+
+LOADER_RULES = (worker_stopped, worker_blocked, worker_spinning, batch_lost, source_stalled)

@@ -1,0 +1,152 @@
+"""Rules for memory that grows, or is about to run out."""
+
+from __future__ import annotations
+
+from dltop.diagnose.finding import found
+from dltop.model import units
+from dltop.model.snapshot import Finding, Loader, Rank, Trend, Worker
+
+MIB = 1 << 20
+# A cache that fills within this time is warm-up. Copying on read has no innocent twin, so it needs less.
+LEAK_SPAN_S, COPY_SPAN_S, RETAINED_SPAN_S = 30.0, 16.0, 20.0
+LEAK_GROWTH, COPY_GROWTH, RETAINED_GROWTH = 24 * MIB, 32 * MIB, 48
+MIN_BYTES_PER_S = 32 << 10
+FLAT_RSS_SHARE = 0.25  # of the growth in private memory
+FULL_SHARE, SHM_FULL_SHARE = 0.93, 0.85
+SWAPPING_BYTES_PER_S = MIB
+
+
+def _growing(trend: Trend | None, span_s: float, growth: float, per_s: float = MIN_BYTES_PER_S) -> bool:
+    return (
+        trend is not None
+        and trend.steady
+        and trend.span_s >= span_s
+        and trend.growth >= growth
+        and trend.per_s >= per_s
+    )
+
+
+def _time_left(rank: Rank, bytes_per_s: float) -> str:
+    memory = rank.memory
+    if memory.limit_bytes is None or memory.used_bytes is None:
+        return ""
+    left_s = max(0, memory.limit_bytes - memory.used_bytes) / bytes_per_s
+    return f"; at this rate the {memory.limited_by}'s {units.size(memory.limit_bytes)} is full in {units.seconds(left_s)}"
+
+
+def _subject(workers: list[Worker]) -> str:
+    return (
+        f"worker {workers[0].id}"
+        if len(workers) == 1 and workers[0].id is not None
+        else units.plural(len(workers), "worker")
+    )
+
+
+def copy_on_read(rank: Rank, loader: Loader) -> Finding | None:
+    workers = [
+        worker
+        for worker in loader.workers
+        if worker.uss_trend
+        and worker.rss_trend
+        and _growing(worker.uss_trend, COPY_SPAN_S, COPY_GROWTH)
+        and worker.rss_trend.per_s < FLAT_RSS_SHARE * worker.uss_trend.per_s
+    ]
+    if not workers:
+        return None
+    rate = sum(worker.uss_trend.per_s for worker in workers if worker.uss_trend)
+    shared = sum(max(0, (worker.rss_bytes or 0) - (worker.uss_bytes or 0)) for worker in workers)
+    room = (rank.memory.limit_bytes or 0) - (rank.memory.used_bytes or 0)
+    # Copying ends when nothing is shared any more, which may be well short of the limit.
+    outlook = (
+        _time_left(rank, rate)
+        if shared >= room
+        else f"; up to {units.size(shared)} more can be copied, which fits"
+    )
+    summary = f"the private memory of {_subject(workers)} grows by {units.size(rate)}/s while RSS stays flat{outlook}"
+    fix = "Reading Python objects after fork copies their pages. Keep the dataset's lists and dicts in NumPy or Arrow arrays."
+    return found("copy-on-read", rank, loader, summary, fix)
+
+
+def worker_leak(rank: Rank, loader: Loader) -> Finding | None:
+    workers = [worker for worker in loader.workers if _growing(worker.rss_trend, LEAK_SPAN_S, LEAK_GROWTH)]
+    trends = [worker.rss_trend for worker in workers if worker.rss_trend]
+    if not trends:
+        return None
+    rate = sum(trend.per_s for trend in trends)
+    span = units.seconds(min(trend.span_s for trend in trends))
+    summary = f"the RSS of {_subject(workers)} has grown for {span}, now by {units.size(rate)}/s{_time_left(rank, rate)}"
+    fix = "Bound the caches that the dataset fills (functools.lru_cache), and close what each sample opens."
+    return found(
+        "worker-leak", rank, loader, summary, fix, worker=workers[0].id if len(workers) == 1 else None
+    )
+
+
+def batches_retained(rank: Rank) -> Finding | None:
+    memory, trend = rank.memory, rank.memory.shared_tensor_trend
+    if trend is None or not _growing(trend, RETAINED_SPAN_S, RETAINED_GROWTH, per_s=0.2):
+        return None
+    count, size = memory.shared_tensors or 1, memory.shared_tensor_bytes or 0
+    summary = f"the training process holds {count:,} shared tensors ({units.size(size)}), {units.number(trend.per_s)} more a second"
+    ends = []
+    if memory.descriptor_limit and memory.descriptors and memory.descriptors >= count:
+        ends.append(
+            (
+                (memory.descriptor_limit - memory.descriptors) / trend.per_s,
+                f"its {memory.descriptor_limit:,} descriptors run out",
+            )
+        )
+    if memory.shm_total_bytes and size:
+        ends.append(
+            (
+                (memory.shm_total_bytes - (memory.shm_used_bytes or 0)) / (trend.per_s * size / count),
+                "/dev/shm is full",
+            )
+        )
+    if ends:
+        left_s, event = min(ends)
+        summary += f"; {event} in {units.seconds(max(0, left_s))}"
+    fix = (
+        "The loop keeps tensors from its batches. Keep copies instead: `.clone()`, `.tolist()` or `.item()`."
+    )
+    return found("batches-retained", rank, None, summary, fix)
+
+
+def memory_pressure(rank: Rank) -> Finding | None:
+    memory = rank.memory
+    workers = [worker for loader in rank.loaders for worker in loader.workers]
+    swapped = sum(process.swap_bytes or 0 for process in (rank.main, *workers))
+    if swapped and (memory.swap_in_bytes_per_s or 0) >= SWAPPING_BYTES_PER_S:
+        summary = f"the job has {units.size(swapped)} in swap, and {units.size(memory.swap_in_bytes_per_s)}/s is being read back"
+    elif memory.limit_bytes and (memory.used_bytes or 0) >= FULL_SHARE * memory.limit_bytes:
+        summary = f"{units.size(memory.used_bytes)} of the {memory.limited_by}'s {units.size(memory.limit_bytes)} is in use"
+    else:
+        return None
+    private = max((worker.uss_bytes or 0 for worker in workers), default=0)
+    fewer = (
+        f"Lower num_workers (each has up to {units.size(private)} of its own), or get" if private else "Get"
+    )
+    return found("memory-pressure", rank, None, summary, f"{fewer} more memory.")
+
+
+def shm_pressure(rank: Rank) -> Finding | None:
+    used, total = rank.memory.shm_used_bytes, rank.memory.shm_total_bytes
+    loaders = [loader for loader in rank.loaders if loader.settings.num_workers]
+    if not loaders or not used or not total or used < SHM_FULL_SHARE * total:
+        return None
+    in_flight = sum((loader.batch_bytes or 0) * (loader.queue.capacity or 0) for loader in loaders)
+    share = f"; a full queue of batches takes {units.size(in_flight)}" if in_flight else ""
+    summary = f"{units.size(used)} of /dev/shm's {units.size(total)} is in use{share}"
+    fix = "Enlarge it (Docker: --shm-size; Kubernetes: a Memory emptyDir), or lower num_workers or prefetch_factor."
+    return found("shm-pressure", rank, None, summary, fix)
+
+
+def root_causes(rank: Rank) -> list[Finding]:
+    """Pressure is listed only where no growth explains it."""
+    leaks = [
+        finding
+        for loader in rank.loaders
+        if (finding := worker_leak(rank, loader) or copy_on_read(rank, loader))
+    ]
+    retained = batches_retained(rank)
+    findings = [*leaks, retained or shm_pressure(rank), None if leaks or retained else memory_pressure(rank)]
+    return [finding for finding in findings if finding]

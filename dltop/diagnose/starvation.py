@@ -1,0 +1,102 @@
+"""Whether the loop is starved, and the evidence that the rules for slowness share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from dltop.diagnose.finding import found
+from dltop.model import units
+from dltop.model.snapshot import Finding, Frame, Loader, Rank, Worker
+
+STARVED_SHARE = 0.2
+MIN_WINDOW_S, MIN_BATCHES = 7.0, 3
+# A second loader, such as validation's, counts once it costs the whole run, or has taken over for this long.
+TAKEN_OVER_S = 120.0
+WORTHWHILE_GAIN = 1.05
+
+
+def lost_share(loader: Loader) -> float:
+    """The share of time lost to input. Waits that queued GPU work hides lose nothing."""
+    if loader.gpu_idle and loader.gpu_idle.fraction is not None:
+        return loader.gpu_idle.fraction
+    return loader.wait_fraction or 0.0
+
+
+def seen_enough(loader: Loader) -> bool:
+    return (loader.window_s or 0) >= MIN_WINDOW_S and (
+        loader.batches is None or loader.batches >= MIN_BATCHES
+    )
+
+
+def matters(rank: Rank, loader: Loader) -> bool:
+    chief = rank.chief_loader
+    if loader.background or chief is None or not seen_enough(loader):
+        return False
+    if loader is chief or (chief.for_s or 0) >= TAKEN_OVER_S:
+        return True
+    waited_s = (loader.run.wait_fraction or 0) * (loader.run.seconds or 0)
+    return waited_s >= STARVED_SHARE * max(other.run.seconds or 0 for other in rank.loaders)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def working(loader: Loader) -> list[Worker]:
+    return [worker for worker in loader.fetchers if worker.state not in ("no data", "dead")]
+
+
+def busy_share(loader: Loader) -> float:
+    return mean(worker.busy_fraction for worker in working(loader)) or 0.0
+
+
+def cpu_demand(loader: Loader) -> float | None:
+    """The share of their busy time in which the fetchers run or want to."""
+    runnable = mean(worker.runnable_fraction for worker in working(loader))
+    if loader.inline or runnable is None:
+        return loader.fetch_cpu_fraction
+    return min(1.0, max(runnable / max(busy_share(loader), 0.05), loader.fetch_cpu_fraction or 0))
+
+
+def hot_frame(rank: Rank) -> Frame | None:
+    """The busiest line of the busiest function."""
+    by_function: dict[tuple[str, str], float] = defaultdict(float)
+    for line in rank.hot_lines:
+        by_function[line.frame.file, line.frame.function] += line.share
+    ranked = sorted(
+        rank.hot_lines, key=lambda line: (by_function[line.frame.file, line.frame.function], line.share)
+    )
+    return ranked[-1].frame if ranked else None
+
+
+def hot_code(rank: Rank, otherwise: str) -> str:
+    frame = hot_frame(rank)
+    line = next((line for line in rank.hot_lines if line.frame == frame), None)
+    return otherwise if line is None else line.calling or line.frame.function
+
+
+def predicted(loader: Loader) -> str | None:
+    """The what-if replay's advice as a sentence, if it promises a gain."""
+    advice, settings = loader.advice, loader.settings
+    if advice is None or advice.gain < WORTHWHILE_GAIN:
+        return None
+    now = {**settings._asdict(), "prefetch_factor": settings.prefetch_factor or 2}
+    names = ("num_workers", "prefetch_factor", "in_order", "persistent_workers")
+    changes = ", ".join(
+        f"{name}={getattr(advice, name)}" for name in names if getattr(advice, name) != now[name]
+    )
+    return f"Set {changes}: predicted {units.number(advice.batches_per_s)} batches/s, {advice.gain:.1f} times as fast."
+
+
+def slow(code: str, rank: Rank, loader: Loader, because: str, fix: str, *, hot: bool = True) -> Finding:
+    share = lost_share(loader)
+    if loader.gpu_idle and loader.gpu_idle.fraction is not None:
+        symptom = f"the GPU is idle {units.percent(share)} of the time"
+    else:
+        symptom = (
+            f"the loop waits {'an estimated ' if loader.estimated else ''}{units.percent(share)} of the time"
+        )
+    summary = f"{symptom}: {because}" if because else symptom
+    return found(code, rank, loader, summary, fix, frame=hot_frame(rank) if hot else None)

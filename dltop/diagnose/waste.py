@@ -1,0 +1,50 @@
+"""Advice for a healthy job: nothing is wrong, but something is wasted."""
+
+from __future__ import annotations
+
+import math
+
+from dltop.diagnose.finding import found
+from dltop.diagnose.starvation import busy_share, lost_share
+from dltop.model import units
+from dltop.model.snapshot import Finding, Loader, Rank
+
+SETTLED_S = 12.0
+NO_WAIT_SHARE = 0.03
+MANY_WORKERS = 4
+HEADROOM = 2.0
+LARGE_BATCH_BYTES = 4 << 20
+
+
+def too_many_workers(rank: Rank, loader: Loader) -> Finding | None:
+    count, stages = len(loader.workers), loader.stage_ms
+    if count < MANY_WORKERS or (loader.window_s or 0) < SETTLED_S or lost_share(loader) > NO_WAIT_SHARE:
+        return None
+    if stages.fetch is None or not stages.outside or loader.fetch_ms.p99 is None:
+        return None
+    # Judged against the step itself, so that a pause in training does not make workers look spare.
+    needed = max(
+        1, math.ceil(HEADROOM * (stages.fetch + (stages.collate or 0) + (stages.send or 0)) / stages.outside)
+    )
+    needed = max(
+        needed, math.ceil(loader.fetch_ms.p99 / stages.outside / (loader.settings.prefetch_factor or 2))
+    )
+    if needed > count / 2:
+        return None
+    private = sum(worker.uss_bytes or 0 for worker in loader.workers) * (count - needed) / count
+    saving = f" and free about {units.size(private)}" if private else ""
+    summary = f"{count} workers are only {units.percent(busy_share(loader))} busy"
+    return found("too-many-workers", rank, loader, summary, f"num_workers={needed} would keep up{saving}.")
+
+
+def unpinned_memory(rank: Rank, loader: Loader) -> Finding | None:
+    on_gpu = loader.gpu_idle is not None
+    if not on_gpu or loader.settings.pin_memory is not False or (loader.batch_bytes or 0) < LARGE_BATCH_BYTES:
+        return None
+    summary = f"the job uses CUDA, and its batches of {units.size(loader.batch_bytes)} are not pinned"
+    return found(
+        "unpinned-memory", rank, loader, summary, "Set pin_memory=True, and copy with non_blocking=True."
+    )
+
+
+LOADER_RULES = (too_many_workers, unpinned_memory)

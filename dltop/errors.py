@@ -1,0 +1,5 @@
+"""The one exception that users see, as a single line."""
+
+
+class DltopError(Exception):
+    """Its message names the cause and, where there is one, what to do."""

@@ -1,0 +1,1 @@
+"""Text, JSON, traces and metrics, all from the same snapshots as the screen."""

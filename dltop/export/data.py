@@ -1,0 +1,23 @@
+"""JSON and CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from dltop.record.codec import encode
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(encode(value), separators=(",", ":")) + "\n"
+
+
+def csv_table(fields: Sequence[str], rows: Sequence[Any]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, fields, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(map(encode, rows))
+    return text.getvalue()

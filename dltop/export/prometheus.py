@@ -1,0 +1,102 @@
+"""Serves the latest snapshot as Prometheus metrics. A value that was not measured has no sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from dltop.diagnose.finding import STATES
+from dltop.model.snapshot import Snapshot
+from dltop.view.lines import printable
+
+Gauges = dict[str, tuple[str, Callable[[Any], float | None]]]
+
+
+def _seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000
+
+
+def _ratio(percent: float | None) -> float | None:
+    return None if percent is None else percent / 100
+
+
+RANK: Gauges = {
+    "wait_ratio": ("Share of the time that the training thread waits for input", lambda r: r.wait_fraction),
+    "cpu_cores": ("Cores used by the rank and its workers", lambda r: r.cpu.used),
+    "gpu_utilization_ratio": ("NVML's utilisation", lambda r: r.gpu and _ratio(r.gpu.utilization_percent)),
+}
+LOADER: Gauges = {
+    "batches_total": ("Batches drawn", lambda x: x.batches),
+    "batches_per_second": ("Recent speed", lambda x: x.batches_per_s),
+    "wait_ratio": ("Share of the time spent waiting for this loader", lambda x: x.wait_fraction),
+    "gpu_idle_ratio": (
+        "Share of the time that the GPU idles for input",
+        lambda x: x.gpu_idle and x.gpu_idle.fraction,
+    ),
+    "queue_ready": ("Batches finished and not yet taken", lambda x: x.queue.ready),
+    "queue_capacity": ("The most that can be ready", lambda x: x.queue.capacity),
+    "wait_p50_seconds": ("Median recent wait", lambda x: _seconds(x.wait_ms.p50)),
+    "wait_p99_seconds": ("99th percentile of recent waits", lambda x: _seconds(x.wait_ms.p99)),
+    "fetch_p50_seconds": ("Median recent fetch", lambda x: _seconds(x.fetch_ms.p50)),
+    "fetch_p99_seconds": ("99th percentile of recent fetches", lambda x: _seconds(x.fetch_ms.p99)),
+}
+WORKER: Gauges = {
+    "cpu_cores": ("Cores used", lambda w: _ratio(w.cpu_percent)),
+    "rss_bytes": ("Resident memory", lambda w: w.rss_bytes),
+    "private_bytes": ("Memory that is its alone", lambda w: w.uss_bytes),
+    "stalled": ("1 if blocked, spinning or stopped", lambda w: None if w.state is None else w.stalled),
+}
+
+
+class Exporter(Collector):
+    def __init__(self) -> None:
+        self.latest = Snapshot()
+
+    def serve(self, address: str, port: int) -> int:
+        """Returns the port, which the system picks if given 0."""
+        registry = CollectorRegistry()
+        registry.register(self)
+        return start_http_server(port, address, registry)[0].server_port
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self.latest
+        metrics: dict[str, Metric] = {}
+
+        def add(name: str, meaning: str, labels: dict[str, object], value: float | None) -> None:
+            if value is not None:
+                family = name.removesuffix("_total")
+                metric = metrics.setdefault(
+                    name, Metric(f"dltop_{family}", meaning, "gauge" if family == name else "counter")
+                )
+                metric.add_sample(
+                    f"dltop_{name}", {key: printable(str(text)) for key, text in labels.items()}, float(value)
+                )
+
+        def add_all(prefix: str, gauges: Gauges, labels: dict[str, object], subject: object) -> None:
+            for name, (meaning, read) in gauges.items():
+                add(f"{prefix}_{name}", meaning, labels, read(subject))
+
+        add("snapshot_timestamp_seconds", "When the job was last looked at", {}, snapshot.time or None)
+        for state in STATES:
+            add("state", "1 for the job's state", {"state": state}, snapshot.state == state)
+        for code, rank in dict.fromkeys((finding.code, finding.rank) for finding in snapshot.findings):
+            add("finding", "1 for each present finding", {"code": code, "rank": rank}, 1)
+        for host in snapshot.hosts:
+            add(
+                "host_up",
+                "1 while the host answers",
+                {"host": host.name},
+                host.status in ("connected", "ended"),
+            )
+        for process in (rank for rank in snapshot.ranks if rank.running):
+            labels: dict[str, object] = {"host": process.host, "rank": process.rank, "pid": process.pid}
+            add_all("rank", RANK, labels, process)
+            for loader in process.loaders:
+                add_all("loader", LOADER, {**labels, "loader": loader.name}, loader)
+                for worker in (worker for worker in loader.workers if worker.id is not None):
+                    add_all("worker", WORKER, {**labels, "loader": loader.name, "worker": worker.id}, worker)
+        yield from metrics.values()

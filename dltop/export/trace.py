@@ -1,0 +1,83 @@
+"""The batches on record in Chrome's trace format, which Perfetto opens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from dltop.model.hooked_loader import HookedLoader
+from dltop.model.recorded import RecordedRank
+
+Slice = tuple[str, int, int, dict[str, Any]]  # name, start, end, arguments
+
+
+def _tracks(loader: HookedLoader) -> Iterator[tuple[str, list[Slice]]]:
+    paths = list(loader.joiner.paths)
+    if not paths:
+        return
+    loop: list[Slice] = []
+    for batch, worker, _, _ in paths:
+        if batch.outside_ns > 0:
+            loop.append(("step", batch.asked - batch.outside_ns, batch.asked, {}))
+        loop.append(
+            ("wait", batch.asked, batch.got, {"epoch": batch.epoch, "batch": batch.task, "worker": worker})
+        )
+    since = paths[0].batch.asked
+    loop += [
+        ("start epoch", e.began, e.began + e.opening_ns, {"epoch": e.epoch})
+        for e in loader.lane.epochs.entries
+        if e.began > since
+    ]
+    yield "loop", loop
+    for lane in loader.fetch_lanes:
+        work: list[Slice] = []
+        for fetch in lane.fetches.entries:
+            facts = {"epoch": fetch.epoch, "batch": fetch.task, "samples": fetch.samples}
+            facts |= {"bytes": fetch.size_bytes} if fetch.size_bytes >= 0 else {}
+            facts |= {"slowest_sample": fetch.slowest_sample} if fetch.slowest_sample >= 0 else {}
+            work += [
+                ("fetch", fetch.began, fetch.collating, facts),
+                ("collate", fetch.collating, fetch.done, {}),
+            ]
+        yield "fetching" if lane.words.worker < 0 else f"worker {lane.words.worker}", work
+    if gaps := loader.lane.gaps.entries:
+        yield "GPU gaps", [("idle", gap.ended - gap.idle_ns, gap.ended, {}) for gap in gaps]
+
+
+def trace(ranks: dict[int, RecordedRank]) -> dict[str, Any]:
+    events: list[dict[str, Any]] = []
+    numbers = count(1)
+    origin = min(
+        (rank.reader.words.started - rank.about.clock_offset_ns for rank in ranks.values()), default=0
+    )
+    for pid, rank in ranks.items():
+        zero = origin + rank.about.clock_offset_ns
+        events.append(
+            {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {rank.about.rank}"}}
+        )
+        for loader in rank.loaders.values():
+            for name, slices in _tracks(loader):
+                track = {"pid": pid, "tid": next(numbers)}
+                events.append(
+                    {
+                        "ph": "M",
+                        "name": "thread_name",
+                        **track,
+                        "args": {"name": f"{loader.settings.name}: {name}"},
+                    }
+                )
+                for label, began, ended, facts in sorted(slices, key=lambda item: item[1]):
+                    # Whole microseconds, so that rounding cannot make neighbours overlap.
+                    start, end = (began - zero) // 1000, (ended - zero) // 1000
+                    events.append(
+                        {
+                            "ph": "X",
+                            "name": label,
+                            "ts": start,
+                            "dur": max(0, end - start),
+                            **track,
+                            "args": facts,
+                        }
+                    )
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

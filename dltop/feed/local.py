@@ -1,0 +1,96 @@
+"""Snapshots of a job on this host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from dltop.diagnose.history import remember
+from dltop.diagnose.starvation import STARVED_SHARE, lost_share, seen_enough
+from dltop.diagnose.verdict import diagnose
+from dltop.errors import DltopError
+from dltop.feed.base import Feed, Scope
+from dltop.model import dumps
+from dltop.model.hooked_loader import HookedLoader
+from dltop.model.job import PROFILE_ALWAYS, PROFILE_WHEN_WAITING, EndedJob, LiveJob
+from dltop.model.snapshot import Advice, Loader, ProcessDump, Rank, Snapshot
+from dltop.probes.background import Background
+from dltop.tune import what_if
+from dltop.tune.what_if import Tuning
+
+ADVICE_EVERY_S = 15.0
+PARALLEL_DUMPS = 4
+
+
+class LocalFeed(Feed):
+    def __init__(self, job: LiveJob | EndedJob) -> None:
+        self.job = job
+        self.latest = Snapshot()
+        self._advice: Background[Advice | None] = Background(duty=0.02, burst_s=1.0)
+
+    def snapshot(self) -> Snapshot:
+        snapshot = self.job.snapshot()
+        ranks = tuple(self._advised(rank, snapshot.ranks) for rank in snapshot.ranks)
+        snapshot = diagnose(
+            snapshot._replace(ranks=ranks, probing=snapshot.probing or self._advice.awaiting_first)
+        )
+        self.latest = snapshot._replace(earlier=remember(self.latest.earlier, snapshot))
+        return self.latest
+
+    def _advised(self, rank: Rank, ranks: Sequence[Rank]) -> Rank:
+        """Replay a starved loader in the background, so that its finding can quote numbers."""
+
+        def advised(loader: Loader) -> Loader:
+            starved = max(lost_share(loader), loader.long_wait_fraction or 0) >= STARVED_SHARE
+            if (
+                not (starved and rank.running and rank.hooked and seen_enough(loader))
+                or rank.observed_s < 0.9
+            ):
+                return loader
+            replay = partial(_advice, self.tracker(rank, loader), rank, loader, ranks)
+            every_s = ADVICE_EVERY_S if (loader.batches or 0) > what_if.FEW_BATCHES else 3.0
+            return loader._replace(advice=self._advice.get((rank.pid, loader.name), replay, every_s))
+
+        return rank._replace(loaders=tuple(map(advised, rank.loaders)))
+
+    def tracker(self, rank: Rank, loader: Loader) -> HookedLoader:
+        recorded = self.job.recorded().get(rank.pid)
+        trackers = recorded.loaders.values() if recorded and rank.hooked else ()
+        if tracker := next((tracker for tracker in trackers if tracker.settings.name == loader.name), None):
+            return tracker
+        raise DltopError(
+            f"PID {rank.pid} has no batch timings: start the job with `dltop run`, or add dltop.instrument()"
+        )
+
+    def dump(self, scope: Scope, native: bool = False) -> list[ProcessDump]:
+        wanted = [process for process in self.job.processes() if scope.holds(process.blank)]
+        with ThreadPoolExecutor(PARALLEL_DUMPS) as pool:
+            return list(pool.map(partial(dumps.take, native=native), wanted))
+
+    def tune(
+        self, rank: Rank, loader: str | None, workers: Sequence[int] = (), prefetch: Sequence[int] = ()
+    ) -> Tuning:
+        chosen = (
+            rank.chief_loader if loader is None else next((x for x in rank.loaders if x.name == loader), None)
+        )
+        if chosen is None and loader is not None and rank.loaders:
+            raise DltopError(
+                f"no loader is named {loader}; the job has {', '.join(x.name for x in rank.loaders)}"
+            )
+        chosen = chosen or Loader("")
+        return what_if.predict(self.tracker(rank, chosen), rank, chosen, self.latest.ranks, workers, prefetch)
+
+    def want_hot_lines(self, wanted: bool) -> None:
+        self.job.profile_from = PROFILE_ALWAYS if wanted else PROFILE_WHEN_WAITING
+
+    def close(self) -> None:
+        self._advice.close()
+        self.job.close()
+
+
+def _advice(tracker: HookedLoader, rank: Rank, loader: Loader, ranks: Sequence[Rank]) -> Advice | None:
+    with suppress(DltopError):
+        return what_if.predict(tracker, rank, loader, ranks).advice
+    return None

@@ -1,0 +1,13 @@
+"""The environment under which every Python starts with the hook."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+
+
+def hooked_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    path = environment.get("PYTHONPATH")
+    return {**environment, "PYTHONPATH": f"{BOOT_FOLDER}{os.pathsep}{path}" if path else BOOT_FOLDER}

@@ -1,0 +1,1 @@
+"""Turns the run file and the probes' readings into one immutable `Snapshot`."""

@@ -1,0 +1,229 @@
+"""Finds a job's training processes from the PID of its launcher, a rank or a worker."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections import defaultdict
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from dltop.errors import DltopError
+from dltop.probes import process, procfs
+from dltop.probes.procfs import WORKER_NAME, Stat
+from dltop.record import folder
+from dltop.record.ranks import Place, place_from
+from dltop.record.reader import RunFileError, RunReader
+
+HELPER_MARKS = ("multiprocessing.resource_tracker", "compile_worker", "wandb")
+
+
+class Member(NamedTuple):
+    """One training process."""
+
+    stat: Stat
+    run_path: str | None
+    place: Place
+    command: str
+    has_torch: bool = True
+    workers: tuple[Stat, ...] = ()  # named so by torch
+    others: tuple[Stat, ...] = ()  # its other descendants
+    suspects: tuple[Stat, ...] = ()  # Python children, which an older torch leaves unnamed
+    forked: bool = False  # its workers are copies of it
+
+
+def run_file_of(pid: int) -> str | None:
+    """The run file that the process writes, by way of /proc, which reaches into any container."""
+    own_pid = None
+    for descriptor in procfs.descriptors(pid) or ():
+        if match := folder.RUN_NAME.search(procfs.link(descriptor)):
+            own_pid = own_pid or procfs.own_view_of(pid)
+            if int(match[1]) == own_pid:  # a forked child holds its parent's too
+                return descriptor
+    return None
+
+
+def _command(pid: int) -> str:
+    words = process.command_line(pid)
+    script = next((word for word in words if word.endswith(".py")), None)
+    module = words[words.index("-m") + 1] if "-m" in words[:-1] else None
+    return os.path.basename(script or module or (words[0] if words else "?"))
+
+
+class Tree:
+    """The processes of this machine at one moment."""
+
+    def __init__(self) -> None:
+        self.table = {pid: stat for pid, stat in procfs.process_table().items() if pid != os.getpid()}
+        self._children: dict[int, list[Stat]] = defaultdict(list)
+        for stat in self.table.values():
+            self._children[stat.parent].append(stat)
+
+    def family(self, pid: int) -> list[Stat]:
+        """The process and its descendants, parents first."""
+        family = [self.table[pid]] if pid in self.table else []
+        for stat in family:
+            family += self._children[stat.pid]
+        return family
+
+    def trainer_of(self, pid: int) -> int:
+        """The training process that a worker serves; any other PID is returned as it is."""
+        stat = self.table.get(pid)
+        if stat is None or (stat.name != WORKER_NAME and not self._listed_as_worker(stat)):
+            return pid
+        while stat.parent in self.table:
+            stat = self.table[stat.parent]
+            if stat.name != WORKER_NAME and not self._is_fork_server(stat):
+                return stat.pid
+        return pid
+
+    def _listed_as_worker(self, stat: Stat) -> bool:
+        parent = self.table.get(stat.parent)
+        if parent and self._is_fork_server(parent):
+            parent = self.table.get(parent.parent)
+        if parent and (path := run_file_of(parent.pid)):
+            with suppress(RunFileError), closing(RunReader(path)) as reader:
+                reader.update()
+                return procfs.own_view_of(stat.pid) in {lane.words.pid for lane in reader.fetchers}
+        return False
+
+    def _is_fork_server(self, stat: Stat) -> bool:
+        # The server's children keep its command line, so the server is the first to have it.
+        words = process.command_line(stat.pid)
+        return any("multiprocessing.forkserver" in w for w in words) and words != process.command_line(
+            stat.parent
+        )
+
+    def members_under(self, root: int) -> list[Member]:
+        family = [stat for stat in self.family(root) if not stat.ended]
+        workers = self._workers_by_trainer(self.family(root))
+        plain = [stat for stat in family if stat.name != WORKER_NAME]
+        runs = {stat.pid: path for stat in plain if (path := run_file_of(stat.pid))}
+        trainers = [stat for stat in plain if stat.pid in runs or stat.pid in workers]
+        if not trainers:
+            trainers = self._likely_trainers(plain)
+        return [self._member(stat, runs.get(stat.pid), workers.get(stat.pid, [])) for stat in trainers]
+
+    def _workers_by_trainer(self, family: list[Stat]) -> dict[int, list[Stat]]:
+        trainers: dict[int, int] = {}
+        workers = defaultdict(list)
+        for stat in family:
+            parent = self.table.get(stat.parent)
+            if stat.name == WORKER_NAME and parent and parent.name != WORKER_NAME:
+                if parent.pid not in trainers:
+                    trainers[parent.pid] = self.trainer_of(stat.pid)
+                workers[trainers[parent.pid]].append(stat)
+        return workers
+
+    def _likely_trainers(self, family: list[Stat]) -> list[Stat]:
+        """With no run file and no workers to go by: the ranks, or else the topmost Python with torch."""
+        pythons = [stat for stat in family if self._is_own_python(stat)]
+        ranks: dict[int, Stat] = {}
+        for stat in pythons:
+            environment = process.environment(stat.pid)
+            if "RANK" in environment or "LOCAL_RANK" in environment:
+                ranks.setdefault(place_from(environment).rank, stat)
+        return list(ranks.values()) or [s for s in pythons if process.has_torch(s.pid)][:1] or pythons[:1]
+
+    def _is_own_python(self, stat: Stat) -> bool:
+        if not process.is_python(stat.pid):
+            return False
+        return not any(mark in word for word in process.command_line(stat.pid)[:4] for mark in HELPER_MARKS)
+
+    def _member(self, stat: Stat, run_path: str | None, workers: list[Stat]) -> Member:
+        others = tuple(other for other in self.family(stat.pid)[1:] if other.name != WORKER_NAME)
+        if run_path:
+            with suppress(RunFileError), closing(RunReader(run_path)) as reader:
+                if about := reader.about.value:
+                    place = Place(about.rank, about.world_size, about.local_world_size, about.job)
+                    command = os.path.basename(about.argv[0]) if about.argv else ""
+                    return Member(stat, run_path, place, command or "python", True, tuple(workers), others)
+        suspects = () if workers else tuple(other for other in others if self._is_own_python(other))
+        place = place_from(process.environment(stat.pid))
+        torch = bool(workers) or process.has_torch(stat.pid)
+        forked = bool(workers) and process.command_line(workers[0].pid) == process.command_line(stat.pid)
+        return Member(
+            stat, run_path, place, _command(stat.pid), torch, tuple(workers), others, suspects, forked
+        )
+
+    def job_of(self, root: int) -> list[Member]:
+        """The members under `root`, and the other ranks of the same job on this host."""
+        members = {member.stat.pid: member for member in self.members_under(root)}
+        jobs = {m.place.job for m in members.values() if m.place.world_size > len(members) and m.place.job}
+        if jobs:
+            parent = self.table[root].parent
+            nearby = [parent, *(stat.pid for stat in self._children[parent]), *_pids_with_run_files()]
+            for pid in dict.fromkeys(nearby):
+                if pid not in members and pid in self.table and procfs.owner(pid) == procfs.owner(root):
+                    for member in self.members_under(pid) if self._is_own_python(self.table[pid]) else ():
+                        if member.place.job in jobs and member.place.world_size > 1:
+                            members.setdefault(member.stat.pid, member)
+        return list(members.values())
+
+
+def _pids_with_run_files() -> list[int]:
+    names = (os.path.basename(path) for place in folder.folders() for path, _ in folder.run_files(place))
+    return [int(match[1]) for name in names if (match := folder.RUN_NAME.fullmatch(name))]
+
+
+def attach(pid: int) -> tuple[Stat, list[Member]]:
+    """The process to keep looking under, and the members found there now."""
+    tree = Tree()
+    stat = tree.table.get(procfs.process_of(pid))
+    if stat is None or stat.ended:
+        raise DltopError(
+            f"no process with PID {pid} is running; if it has ended, try `dltop report --pid {pid}`"
+        )
+    root = tree.table[tree.trainer_of(stat.pid)]
+    if members := [m for m in tree.job_of(root.pid) if procfs.descriptors(m.stat.pid) is not None]:
+        return root, members
+    if procfs.descriptors(root.pid) is None or not procfs.link(f"/proc/{root.pid}/exe"):
+        owner = procfs.owner(root.pid)
+        if owner != os.geteuid():
+            raise DltopError(
+                f"PID {pid} belongs to {_user_name(owner)}: run dltop as that user, or with sudo"
+            )
+        if procfs.descriptors(root.pid) is None:
+            raise DltopError(f"PID {pid} does not let its own user look into it: run dltop with sudo")
+    raise DltopError(f"PID {pid} ({root.name}) is not a Python process, and has none under it")
+
+
+def _user_name(uid: int | None) -> str:
+    with suppress(KeyError):
+        return "another user" if uid is None else f"another user ({pwd.getpwuid(uid).pw_name})"
+    return f"another user (uid {uid})"
+
+
+class FoundJob(NamedTuple):
+    pid: int
+    command: str
+    ranks: int
+    workers: int
+    hooked: bool
+
+
+def own_jobs(slurm_job: str | None = None) -> list[FoundJob]:
+    """This user's processes that have a run file or DataLoader workers, grouped into jobs."""
+    tree = Tree()
+    mine = [stat for stat in tree.table.values() if not stat.ended and procfs.owner(stat.pid) == os.geteuid()]
+    trainers = {
+        tree.trainer_of(stat.pid) if stat.name == WORKER_NAME else stat.pid
+        for stat in mine
+        if stat.name == WORKER_NAME or run_file_of(stat.pid)
+    }
+    jobs: dict[object, list[Member]] = defaultdict(list)
+    for pid in sorted(trainers):
+        if slurm_job is None or process.environment(pid).get("SLURM_JOB_ID") == slurm_job:
+            for member in tree.members_under(pid):
+                if member.stat.pid == pid and tree.table[pid].name != WORKER_NAME:
+                    jobs[(member.place.world_size > 1 and member.place.job) or pid].append(member)
+    return [
+        FoundJob(
+            members[0].stat.pid,
+            members[0].command,
+            len(members),
+            sum(len(member.workers) for member in members),
+            all(member.run_path for member in members),
+        )
+        for members in jobs.values()
+    ]

@@ -1,0 +1,122 @@
+"""Samples stacks with py-spy to rank the lines that loading spends its time on."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter, deque
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from dltop.model import frames
+from dltop.model.probing import Probes
+from dltop.model.snapshot import Frame, HotLine
+from dltop.probes import pyspy
+from dltop.probes.source import source_line
+
+KEPT_S = 45.0
+LINES_LISTED = 12
+MIN_SAMPLES = 10
+MIN_MAIN_SAMPLES = 40
+
+
+class Chunk(NamedTuple):
+    lines: Counter[tuple[Frame, str | None]]
+    main_samples: int
+    main_waiting: int
+
+
+class Profiler:
+    def __init__(self, probes: Probes, main_pid: int, started_wall: float) -> None:
+        self._probes, self._main_pid, self._started_wall = probes, main_pid, started_wall
+        self._chunks: deque[tuple[float, Chunk]] = deque()
+        self._turn = 0
+
+    def update(self, now: float, targets: Sequence[tuple[int, float]], main_too: bool) -> None:
+        """`targets` are PIDs with how busy each is. With `main_too`, the training process gets every other turn."""
+        while self._chunks and now - self._chunks[0][0] > KEPT_S:
+            self._chunks.popleft()
+        if self._probes.stacks_refused or not (targets or main_too):
+            return
+        reading = self._probes.profiles.reading(self._main_pid, partial(self._sample, targets, main_too), 0)
+        if reading and now - reading.at < KEPT_S and (not self._chunks or self._chunks[-1][0] != reading.at):
+            self._chunks.append(reading)
+
+    def _sample(self, targets: Sequence[tuple[int, float]], main_too: bool) -> Chunk:
+        self._turn += 1
+        if main_too and (self._turn % 2 or not targets):
+            pid = self._main_pid
+        else:
+            pid = random.choices([pid for pid, _ in targets], [busy + 0.01 for _, busy in targets])[0]
+        lines: Counter[tuple[Frame, str | None]] = Counter()
+        main_samples = main_waiting = 0
+        for thread in self._probes.note_outcome(pyspy.profile(pid)).threads:
+            live = frames.live_part(thread.frames)
+            loading = frames.in_loader(live)
+            if pid == self._main_pid and "MainThread" in thread.name:
+                main_samples += 1
+                main_waiting += loading
+            stack = (
+                _loading_part(live)
+                if loading or frames.is_worker(live) or _is_producer(pid, self._main_pid, targets, thread)
+                else ()
+            )
+            if frame := frames.users_frame(stack):
+                lines[frame, frames.library_call(stack, frame)] += 1
+        with_source = Counter(
+            {
+                (
+                    frame._replace(source=source_line(pid, frame.file, frame.line, self._started_wall)),
+                    call,
+                ): count
+                for (frame, call), count in lines.items()
+            }
+        )
+        return Chunk(with_source, main_samples, main_waiting)
+
+    @property
+    def hot_lines(self) -> tuple[HotLine, ...]:
+        counts = sum((chunk.lines for _, chunk in self._chunks), Counter[tuple[Frame, str | None]]())
+        total = counts.total()
+        if total < MIN_SAMPLES:
+            return ()
+        return tuple(
+            HotLine(frame, n / total, n, call) for (frame, call), n in counts.most_common(LINES_LISTED)
+        )
+
+    @property
+    def wait_share(self) -> float | None:
+        samples = sum(chunk.main_samples for _, chunk in self._chunks)
+        return (
+            sum(chunk.main_waiting for _, chunk in self._chunks) / samples
+            if samples >= MIN_MAIN_SAMPLES
+            else None
+        )
+
+    @property
+    def sampled_s(self) -> float:
+        """The time that the estimate of the wait share is spread over."""
+        times = [at for at, chunk in self._chunks if chunk.main_samples]
+        return times[-1] - times[0] + pyspy.PROFILE_S if times else 0.0
+
+
+def _is_producer(
+    pid: int, main_pid: int, targets: Sequence[tuple[int, float]], thread: pyspy.SpyThread
+) -> bool:
+    """A watched queue's producers are threads of the training process, which is then its only target."""
+    if pid != main_pid or len(targets) < 2 or any(target != pid for target, _ in targets):
+        return False
+    return (
+        "MainThread" not in thread.name and not thread.frames[0].file.endswith("/threading.py")
+        if thread.frames
+        else False
+    )
+
+
+def _loading_part(stack: Sequence[pyspy.SpyFrame]) -> tuple[Frame, ...]:
+    """The frames inside the loader. The loop's own `for` line is no hot line."""
+    outermost = max(
+        (depth for depth in range(len(stack)) if frames.in_loader(stack[depth : depth + 1])),
+        default=len(stack),
+    )
+    return frames.from_spy(stack[:outermost])

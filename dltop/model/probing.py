@@ -1,0 +1,68 @@
+"""The background probes that all the ranks of one job share, each with its own CPU budget."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import Any
+
+from dltop.probes import pyspy
+from dltop.probes.background import Background, Reading
+from dltop.probes.nvml import Device, Nvml
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.memory: Background[Any] = Background(duty=0.004, burst_s=0.5)
+        self.discovery: Background[Any] = Background(duty=0.02, burst_s=0.3)
+        self.blockers: Background[Any] = Background(duty=0.02, burst_s=0.3)
+        self.dumps: Background[pyspy.Spied] = Background(duty=0.15, burst_s=2.0, hung_after_s=10)
+        # These three mostly sleep, so their duty is a share of wall time, not of a core.
+        self.profiles: Background[Any] = Background(duty=0.5, burst_s=4.0, hung_after_s=12)
+        self.activity: Background[Any] = Background(duty=0.4, burst_s=3.0)
+        self._gpus: Background[list[Device]] = Background(duty=0.5, burst_s=2.0, hung_after_s=3)
+        self._nvml = Nvml()
+        self.stack_problem: str | None = None
+        self._stacks_refused_at: float | None = None
+
+    @property
+    def _lanes(self) -> tuple[Background[Any], ...]:
+        return (
+            self.memory,
+            self.discovery,
+            self.blockers,
+            self.dumps,
+            self.profiles,
+            self.activity,
+            self._gpus,
+        )
+
+    @property
+    def awaiting_first(self) -> bool:
+        return any(lane.awaiting_first for lane in self._lanes)
+
+    @property
+    def stacks_refused(self) -> bool:
+        """py-spy is missing or forbidden. It is tried again now and then, in case that was put right."""
+        return self._stacks_refused_at is not None and time.monotonic() - self._stacks_refused_at < 30
+
+    def note_outcome(self, spied: pyspy.Spied) -> pyspy.Spied:
+        if spied.lasting:
+            self._stacks_refused_at, self.stack_problem = time.monotonic(), spied.problem
+        elif spied.threads:
+            self._stacks_refused_at = self.stack_problem = None
+        return spied
+
+    def dump(self, pid: int, every_s: float) -> Reading | None:
+        return None if self.stacks_refused else self.dumps.reading(pid, partial(self._dump, pid), every_s)
+
+    def _dump(self, pid: int) -> pyspy.Spied:
+        return pyspy.Spied() if self.stacks_refused else self.note_outcome(pyspy.dump(pid))
+
+    def gpus(self) -> list[Device]:
+        return self._gpus.get("all", self._nvml.poll, 0.9) or []
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+        self._nvml.close()

@@ -1,0 +1,132 @@
+"""A rank as its run file tells it, whether its process still runs or not."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+
+from dltop.model import frames
+from dltop.model.family import Family
+from dltop.model.hooked_loader import HookedLoader, failure_of
+from dltop.model.hooked_workers import Moment, saved_stack
+from dltop.model.snapshot import Frame, Gpu, Loader, Rank, Worker
+from dltop.record import clock, layout
+from dltop.record.documents import About
+from dltop.record.reader import FetchLane, LoaderLane, RunReader
+
+
+class RecordedRank:
+    def __init__(self, reader: RunReader, stall_after_s: float | None) -> None:
+        self.reader = reader
+        self.loaders: dict[LoaderLane, HookedLoader] = {}
+        self.main_stack: tuple[Frame, ...] = ()
+        self.last_moment = 0
+        self._stall_after_s = stall_after_s
+        self._own_offset_ns = clock.namespace_offset_ns()
+
+    @property
+    def about(self) -> About:
+        return self.reader.about.value or About()
+
+    @property
+    def training_lane(self) -> LoaderLane | None:
+        """The loader that the training thread touched last."""
+        return max(
+            self.reader.loaders, key=lambda lane: (not lane.words.background, lane.words.state), default=None
+        )
+
+    def build(self, family: Family | None) -> Rank:
+        """With no `family` the process has ended, and the rank is shown as it was last."""
+        reader = self.reader
+        reader.update()
+        header, about, local_ns = reader.words, self.about, time.monotonic_ns()
+        recording = family is not None and not header.ended
+        now = local_ns - self._own_offset_ns + about.clock_offset_ns if recording else self._last_sign()
+        self.last_moment = now
+        at = Moment(
+            now, local_ns / 1e9, family if recording else None, reader.stacks.value, self._stall_after_s
+        )
+        loaders = self._build_loaders(at)
+        ending = reader.ending.value
+        return Rank(
+            rank=about.rank,
+            pid=header.pid,
+            hooked=True,
+            gpu=Gpu(uuid=about.gpu_uuid, name=about.gpu_name) if about.gpu_name else None,
+            loaders=loaders,
+            status="running" if recording else "finished" if header.ended and not ending else "died",
+            host=about.host,
+            world_size=about.world_size,
+            command=os.path.basename(about.argv[0]) if about.argv else "python",
+            uptime_s=max(0, now - header.started) / 1e9,
+            started_at=header.started_wall / 1e9,
+            wait_fraction=_wait_fraction(loaders),
+            main=self._main(loaders, now),
+            longest_quiet_s=max((lane.words.longest_quiet_ns / 1e9 for lane in reader.loaders), default=None),
+            ending=failure_of(ending, now, 0) if ending else None,
+            python=about.python or None,
+            torch=about.torch,
+            notes=self._notes(),
+        )
+
+    def _last_sign(self) -> int:
+        reader = self.reader
+        lanes = (lane.words.state >> layout.PHASE_BITS for lane in reader.loaders)
+        return reader.words.ended or max([reader.words.heartbeat, *lanes])
+
+    def _build_loaders(self, at: Moment) -> tuple[Loader, ...]:
+        serving: dict[int, list[FetchLane]] = defaultdict(list)
+        for fetcher in sorted(self.reader.fetchers, key=lambda lane: lane.words.worker):
+            serving[fetcher.words.loader].append(fetcher)
+        lanes = [lane for lane in self.reader.loaders if lane.words.epoch > 0]
+        self.loaders = {
+            lane: self.loaders.get(lane) or HookedLoader(lane, self.about.cores) for lane in lanes
+        }
+        return tuple(loader.build(serving[lane.words.serial], at) for lane, loader in self.loaders.items())
+
+    def _main(self, loaders: tuple[Loader, ...], now: int) -> Worker:
+        lane, header = self.training_lane, self.reader.words
+        if lane is None or not loaders:
+            return Worker(None, header.pid)
+        own = [loader for loader in loaders if not loader.background] or list(loaders)
+        current = min(own, key=lambda loader: (not loader.waiting, loader.for_s or 0))
+        since = now - int((current.for_s or 0) * 1e9)
+        self.main_stack = saved_stack(self.reader.stacks.value, lane.words.thread_id, since)
+        ran_at = lane.words.thread_ran_at
+        return Worker(
+            None,
+            header.pid,
+            current.phase,
+            phase=current.phase,
+            for_s=current.for_s,
+            rss_bytes=header.rss if header.rss > 0 else None,
+            # The watchdog knows only up to its last beat: a thread that holds the GIL silences it.
+            quiet_s=max(0, header.heartbeat - ran_at) / 1e9 if ran_at else None,
+            frame=frames.users_frame(self.main_stack),
+            in_collective=frames.in_collective(self.main_stack),
+        )
+
+    def _notes(self) -> tuple[str, ...]:
+        notes = []
+        if self.about.fault:
+            notes.append(f"The hook turned itself off ({self.about.fault}).")
+        if self.reader.damaged:
+            notes.append("The run file is cut off or damaged; this is its intact part.")
+        if self.reader.words.unrecorded:
+            notes.append(f"More than {layout.MAX_LOADERS} loaders were open at once; the rest are not shown.")
+        return tuple(notes)
+
+
+def _wait_fraction(loaders: tuple[Loader, ...]) -> float | None:
+    """The training thread's waiting, over all its loaders. A watched source may wrap a DataLoader."""
+    own = [loader for loader in loaders if not loader.background and loader.wait_fraction is not None]
+    if not own:
+        return None
+    span_s = max(loader.window_s or 0 for loader in own)
+    totals: dict[bool, float] = defaultdict(float)
+    for loader in own:
+        # A loader that began only lately has a shorter window, and waited for nothing before it.
+        weight = min(1.0, (loader.window_s or 0) / min(span_s, 15.0))
+        totals[loader.settings.kind == "watched"] += (loader.wait_fraction or 0) * weight
+    return min(1.0, max(totals.values()))

@@ -1,0 +1,120 @@
+"""Small statistics: percentiles, histograms, rates and trends."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from dltop.model.snapshot import Histogram, Percentiles, Trend
+from dltop.record.layout import BUCKETS_PER_OCTAVE, bucket_of
+
+TREND_POINTS = 90
+TREND_MIN_POINTS = 6
+RECENT_TREND_S = 45.0
+# Growth is steady if no third of the span grew at less than this share of the fastest third's rate.
+STEADY_SHARE = 0.3
+
+
+def mean_ms(durations_ns: Iterable[int]) -> float | None:
+    known = [duration for duration in durations_ns if duration >= 0]
+    return sum(known) / len(known) / 1e6 if known else None
+
+
+def percentiles_ms(durations_ns: Iterable[int]) -> Percentiles:
+    ordered = sorted(durations_ns)
+    if not ordered:
+        return Percentiles()
+    return Percentiles(ordered[len(ordered) // 2] / 1e6, ordered[len(ordered) * 99 // 100] / 1e6)
+
+
+def histogram_of(durations_ns: Iterable[int]) -> Histogram:
+    counts = Counter(map(bucket_of, durations_ns))
+    if not counts:
+        return Histogram()
+    return Histogram(min(counts), tuple(counts[bucket] for bucket in range(min(counts), max(counts) + 1)))
+
+
+def trimmed(counts: Sequence[int]) -> Histogram:
+    used = [bucket for bucket, count in enumerate(counts) if count > 0]
+    if not used:
+        return Histogram()
+    return Histogram(used[0], tuple(max(0, count) for count in counts[used[0] : used[-1] + 1]))
+
+
+def bucket_ms(bucket: float) -> float:
+    return float(2 ** (bucket / BUCKETS_PER_OCTAVE)) / 1e6
+
+
+def histogram_percentiles(histogram: Histogram) -> Percentiles:
+    def at(share: float) -> float | None:
+        left = sum(histogram.counts) * share
+        for bucket, count in enumerate(histogram.counts, histogram.first):
+            if count and left <= count:
+                return bucket_ms(bucket + left / count)
+            left -= count
+        return None
+
+    return Percentiles(at(0.5), at(0.99))
+
+
+class Rate:
+    """The rate of some counters over the last few seconds. One that is missing or falls has none."""
+
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._readings: deque[tuple[float, Sequence[float | None]]] = deque()
+
+    def add(self, at: float, values: Sequence[float | None]) -> None:
+        self._readings.append((at, values))
+        while len(self._readings) > 2 and at - self._readings[1][0] >= self._window_s:
+            self._readings.popleft()
+
+    def per_s(self, column: int, min_span_s: float = 0.2) -> float | None:
+        if not self._readings:
+            return None
+        (began, first), (ended, last) = self._readings[0], self._readings[-1]
+        before, after = first[column], last[column]
+        if before is None or after is None or after < before or ended - began < min_span_s:
+            return None
+        return (after - before) / (ended - began)
+
+
+class Growth:
+    """Follows one quantity in bounded memory, over the last minute and over all the time seen."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, float]] = deque()
+        self._all: list[tuple[float, float]] = []
+        self._spacing_s = 2.0
+        self.trend: Trend | None = None
+
+    def add(self, at: float, value: float) -> None:
+        if self._recent and at - self._recent[-1][0] < 1.5:
+            return
+        self._recent.append((at, value))
+        while len(self._recent) > TREND_MIN_POINTS and at - self._recent[0][0] > RECENT_TREND_S:
+            self._recent.popleft()
+        if not self._all or at - self._all[-1][0] >= self._spacing_s:
+            self._all.append((at, value))
+            if len(self._all) > TREND_POINTS:
+                self._all, self._spacing_s = self._all[::2], self._spacing_s * 2
+        self.trend = _trend(list(self._recent))
+        if self._all[0] is not self._recent[0] and at - self._all[0][0] > RECENT_TREND_S:
+            long = _trend([*self._all[:-1], (at, value)])
+            if long and long.steady and self.trend and self.trend.growth > 0:
+                self.trend = long
+
+
+def _trend(points: Sequence[tuple[float, float]]) -> Trend | None:
+    if len(points) < TREND_MIN_POINTS:
+        return None
+    last = len(points) - 1
+    marks = [points[round(last * third / 3)] for third in range(4)]
+    rates = [(after - before) / (ended - began) for (began, before), (ended, after) in pairwise(marks)]
+    # The first third may hold start-up's own growth, so it sets no pace for the others.
+    steady = min(rates) > 0 and min(rates) >= STEADY_SHARE * max(rates[1:])
+    # A cache that has just filled up is flat at the very end.
+    (then, before), (now, after) = points[last - max(2, last // 6)], points[last]
+    steady = steady and (after - before) / (now - then) >= STEADY_SHARE * rates[2]
+    return Trend(rates[2], points[last][1] - points[0][1], now - points[0][0], steady)

@@ -1,0 +1,1 @@
+"""The view from outside the job. A reading that cannot be had is None."""

@@ -1,0 +1,109 @@
+"""Runs probes that may be slow or hang, so that whoever asks never waits for them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+FORGET_AFTER_S = 60.0
+
+
+class Reading(NamedTuple):
+    at: float  # monotonic seconds at which the probe began
+    value: Any
+
+
+class Background(Generic[T]):
+    """One thread that takes probes in turn and rests so as to work only `duty` of the time.
+
+    It may first work for `burst_s` without rest, so that the first screen fills quickly.
+    """
+
+    def __init__(self, duty: float, burst_s: float, hung_after_s: float = 5.0) -> None:
+        self._duty, self._burst_s, self._hung_after_s = duty, burst_s, hung_after_s
+        self._readings: dict[Hashable, Reading] = {}
+        self._asked_at: dict[Hashable, float] = {}
+        self._queue: deque[tuple[Hashable, Callable[[], T]]] = deque()
+        self._queued: set[Hashable] = set()
+        self._wake = threading.Condition()
+        self._running_since: float | None = None
+        self._failure: Exception | None = None
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._swept_at = time.monotonic()
+
+    def get(self, key: Hashable, probe: Callable[[], T], every_s: float) -> T | None:
+        reading = self.reading(key, probe, every_s)
+        return reading.value if reading else None
+
+    def reading(self, key: Hashable, probe: Callable[[], T], every_s: float) -> Reading | None:
+        """The latest result for `key`, after queueing the probe again if that is `every_s` old."""
+        if self._failure:
+            raise self._failure
+        now = time.monotonic()
+        self._asked_at[key] = now
+        reading = self._readings.get(key)
+        if key not in self._queued and (reading is None or now - reading.at >= every_s):
+            self._enqueue(key, probe)
+        if now - self._swept_at > FORGET_AFTER_S:
+            self._sweep(now)
+        return None if self.hung else reading
+
+    @property
+    def hung(self) -> bool:
+        since = self._running_since
+        return since is not None and time.monotonic() - since > self._hung_after_s
+
+    @property
+    def awaiting_first(self) -> bool:
+        """Whether something asked for has no answer yet, and may still get one."""
+        return not self.hung and any(key not in self._readings for key in self._queued.copy())
+
+    def close(self) -> None:
+        with self._wake:
+            self._closed = True
+            self._wake.notify()
+
+    def _enqueue(self, key: Hashable, probe: Callable[[], T]) -> None:
+        with self._wake:
+            self._queued.add(key)
+            self._queue.append((key, probe))
+            self._wake.notify()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="dltop probe", daemon=True)
+            self._thread.start()
+
+    def _sweep(self, now: float) -> None:
+        self._swept_at = now
+        stale = {key for key, at in self._asked_at.items() if now - at > FORGET_AFTER_S}
+        with self._wake:
+            self._queue = deque(item for item in self._queue if item[0] not in stale)
+            self._queued -= stale
+        for key in stale:
+            del self._asked_at[key]
+            self._readings.pop(key, None)
+
+    def _work(self) -> None:
+        credit_s, credited_at = self._burst_s, time.monotonic()
+        while True:
+            with self._wake:
+                self._wake.wait_for(lambda: self._closed, max(0.0, -credit_s / self._duty))
+                self._wake.wait_for(lambda: self._closed or self._queue)
+                if self._closed:
+                    return
+                key, probe = self._queue.popleft()
+            began = self._running_since = time.monotonic()
+            try:
+                self._readings[key] = Reading(began, probe())
+            except Exception as error:  # a bug of ours: let it surface where it was asked for
+                self._failure = error
+                return
+            self._running_since = None
+            self._queued.discard(key)
+            now = time.monotonic()
+            credit_s = min(self._burst_s, credit_s + (now - credited_at) * self._duty) - min(now - began, 1.0)
+            credited_at = now

@@ -1,0 +1,52 @@
+"""The host's cores and memory."""
+
+from __future__ import annotations
+
+import functools
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from dltop.probes import procfs
+
+
+def core_times() -> dict[int, tuple[int, int]]:
+    """Idle and total ticks for each online core."""
+    times = {}
+    for line in procfs.read("/proc/stat", 1 << 17).splitlines()[1:]:
+        if not line.startswith(b"cpu"):
+            break
+        name, *fields = line.split()
+        ticks = [int(field) for field in fields[:8]]  # guest time is counted twice after these
+        times[int(name[3:])] = ticks[3] + ticks[4], sum(ticks)
+    return times
+
+
+def affinity(pid: int) -> frozenset[int]:
+    with suppress(OSError):
+        return frozenset(os.sched_getaffinity(pid))
+    return frozenset()
+
+
+@functools.lru_cache(maxsize=64)
+def physical_cores(cores: frozenset[int]) -> int | None:
+    siblings = {
+        procfs.read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list") for core in cores
+    }
+    return None if b"" in siblings else len(siblings)
+
+
+class MachineMemory(NamedTuple):
+    total: int
+    available: int
+    swapped_in: int  # bytes since boot
+
+
+def memory() -> MachineMemory | None:
+    kibibytes = procfs.counters("/proc/meminfo")
+    if "MemAvailable" not in kibibytes:
+        return None
+    swapped_in = procfs.counters("/proc/vmstat").get("pswpin", 0) if kibibytes.get("SwapTotal") else 0
+    return MachineMemory(
+        kibibytes["MemTotal"] << 10, kibibytes["MemAvailable"] << 10, swapped_in * procfs.PAGE
+    )

@@ -1,0 +1,125 @@
+"""The cheap files of /proc, which take no lock that the job needs."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+PAGE = os.sysconf("SC_PAGE_SIZE")
+WORKER_NAME = "pt_data_worker"
+
+
+def read(path: str, size: int = 4096) -> bytes:
+    """The start of a file, or nothing if it is gone or forbidden."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def counters(path: str) -> dict[str, int]:
+    """A file of "name value" lines."""
+    rows = (line.split() for line in read(path, 1 << 16).decode(errors="replace").splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+class Stat(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    parent: int
+    cpu_s: float
+    threads: int
+    started_s: float  # since boot; with the PID, it identifies a process
+    wait_status: int
+
+    @property
+    def ended(self) -> bool:
+        return self.state in "ZX" and self.threads <= 1
+
+
+def stat(pid: int, thread: int | None = None) -> Stat | None:
+    head, _, tail = read(
+        f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat"
+    ).rpartition(b")")
+    fields = tail.split()
+    if len(fields) < 20:
+        return None
+    return Stat(
+        pid,
+        head.partition(b"(")[2].decode(errors="replace"),
+        fields[0].decode(),
+        int(fields[1]),
+        (int(fields[11]) + int(fields[12])) / TICKS_PER_S,
+        int(fields[17]),
+        int(fields[19]) / TICKS_PER_S,
+        int(fields[49]) if len(fields) > 49 else 0,
+    )
+
+
+def process_table() -> dict[int, Stat]:
+    stats = (stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
+    return {entry.pid: entry for entry in stats if entry}
+
+
+def thread_ids(pid: int) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+def schedule(pid: int, thread: int) -> tuple[float, float] | None:
+    """Seconds that a thread has run, and has waited for a core."""
+    fields = read(f"/proc/{pid}/task/{thread}/schedstat").split()
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields and fields[0] != b"0" else None
+
+
+def resident(pid: int) -> tuple[int, int] | None:
+    """Resident bytes, and those of them that no file backs."""
+    fields = read(f"/proc/{pid}/statm").split()
+    return (int(fields[1]) * PAGE, (int(fields[1]) - int(fields[2])) * PAGE) if fields else None
+
+
+def transferred(pid: int) -> tuple[int, int, int] | None:
+    """Bytes read by system calls, written by them, and fetched from storage."""
+    fields = read(f"/proc/{pid}/io").split()
+    return (int(fields[1]), int(fields[3]), int(fields[9])) if len(fields) > 9 else None
+
+
+def _status(pid: int, name: bytes) -> list[int]:
+    for line in read(f"/proc/{pid}/status", 1 << 14).splitlines():
+        if line.startswith(name):
+            return [int(field) for field in line.split()[1:]]
+    return []
+
+
+def own_view_of(pid: int) -> int:
+    """The id that a process or thread has in its own PID namespace."""
+    return (_status(pid, b"NSpid:") or [pid])[-1]
+
+
+def owner(pid: int) -> int | None:
+    return next(iter(_status(pid, b"Uid:")), None)
+
+
+def process_of(thread: int) -> int:
+    return next(iter(_status(thread, b"Tgid:")), thread)
+
+
+def link(path: str) -> str:
+    with suppress(OSError):
+        return os.readlink(path)
+    return ""
+
+
+def descriptors(pid: int) -> list[str] | None:
+    """The path in /proc of each open descriptor."""
+    with suppress(OSError):
+        return [f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")]
+    return None

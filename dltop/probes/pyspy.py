@@ -1,0 +1,152 @@
+"""Stacks from py-spy, which reads the job's memory without pausing it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from typing import IO, Any, NamedTuple
+
+from dltop.probes import procfs
+
+TIMEOUT_S = 6
+PROFILE_S, PROFILE_RATE = 2, 25
+# Locals hold secrets, so only these integers, from torch's own frames, leave this module.
+TORCH_LOCALS = ("worker_id", "num_workers", "idx")
+
+
+class SpyFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    numbers: tuple[tuple[str, int], ...] = ()
+
+
+class SpyThread(NamedTuple):
+    thread_id: int
+    name: str
+    frames: tuple[SpyFrame, ...]  # innermost first
+
+
+class Spied(NamedTuple):
+    """The threads of a dump, or one entry for each sample of a profile. With none, `problem` says why."""
+
+    threads: tuple[SpyThread, ...] = ()
+    problem: str | None = None
+    lasting: bool = False  # asking again will not help
+
+
+def dump(pid: int, native: bool = False) -> Spied:
+    if native and any((s := procfs.stat(pid, t)) and s.state in "DT" for t in procfs.thread_ids(pid)):
+        return Spied(
+            problem="native frames pause the process, which is not safe while it is stopped or in disk wait"
+        )
+    with tempfile.TemporaryFile() as output:
+        mode = "--native" if native else "--nonblocking"
+        if failure := _run(
+            ["dump", "--json", "--locals", mode, "--pid", str(pid)], pid, TIMEOUT_S, output, output
+        ):
+            return failure
+        try:
+            return Spied(tuple(_thread(thread) for thread in json.load(output)))
+        except (ValueError, LookupError, TypeError):
+            return Spied(problem="py-spy printed something that is not a dump")
+
+
+def profile(pid: int) -> Spied:
+    """Sample every thread for a short while. py-spy spaces its samples at random."""
+    with tempfile.TemporaryFile() as output:
+        arguments = ["record", "--nonblocking", "--idle", "--full-filenames", "--format", "speedscope"]
+        arguments += ["--rate", str(PROFILE_RATE), "--duration", str(PROFILE_S), "--pid", str(pid)]
+        arguments += ["--output", f"/proc/self/fd/{output.fileno()}"]
+        if failure := _run(arguments, pid, PROFILE_S + TIMEOUT_S, output, subprocess.DEVNULL):
+            return failure
+        try:
+            report = json.load(output)
+            frames = [
+                SpyFrame(f["file"] or "", f["line"] or 0, f["name"]) for f in report["shared"]["frames"]
+            ]
+            return Spied(
+                tuple(
+                    SpyThread(0, thread["name"], tuple(frames[index] for index in reversed(sample)))
+                    for thread in report["profiles"]
+                    for sample in thread["samples"]
+                )
+            )
+        except (ValueError, LookupError, TypeError):
+            return Spied(problem="py-spy wrote no profile")
+
+
+def executable() -> str | None:
+    """pipx and virtual environments keep py-spy beside dltop, off the PATH."""
+    places = [sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0]), os.environ.get("PATH", "")]
+    return shutil.which(
+        os.environ.get("DLTOP_PY_SPY") or "py-spy", path=os.pathsep.join(filter(None, places))
+    )
+
+
+def _run(arguments: list[str], pid: int, limit_s: int, output: IO[bytes], stdout: Any) -> Spied | None:
+    program = executable()
+    if program is None:
+        return Spied(problem="py-spy is not installed: pip install py-spy", lasting=True)
+    # A native dump pauses its target. Its own session, its own timer and files instead of pipes
+    # let py-spy finish and release the target even if this process is stopped or killed.
+    with tempfile.TemporaryFile() as errors:
+        status = subprocess.call(
+            ["timeout", "-s", "KILL", str(limit_s), program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=errors,
+            pass_fds=[output.fileno()],
+            start_new_session=True,
+            env={**os.environ, "RUST_BACKTRACE": "0"},
+        )
+        errors.seek(0)
+        complaint = errors.read(4096).decode(errors="replace").strip()
+    output.seek(0)
+    if status == 0:
+        return None
+    if status in (-9, 137):
+        return Spied(problem=f"py-spy did not answer within {limit_s} s")
+    if re.search("Permission Denied|Operation not permitted", complaint, re.IGNORECASE):
+        return Spied(problem=f"py-spy may not read PID {pid}. {permission_advice()}", lasting=True)
+    return Spied(problem=f"py-spy failed: {complaint.splitlines()[0] if complaint else f'status {status}'}")
+
+
+def permission_advice() -> str:
+    scope = procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip()
+    if scope == b"3":
+        return "kernel.yama.ptrace_scope is 3, which forbids it for everyone until the next boot."
+    if os.geteuid() == 0 or os.path.exists("/.dockerenv"):
+        return "Start the container with `--cap-add SYS_PTRACE` (Kubernetes: securityContext.capabilities)."
+    advice = 'Run `sudo env "PATH=$PATH" dltop --pid PID`'
+    return advice + (
+        ", or allow it with `sudo sysctl kernel.yama.ptrace_scope=0`." if scope not in (b"", b"0") else "."
+    )
+
+
+def _thread(thread: dict[str, Any]) -> SpyThread:
+    frames = tuple(
+        SpyFrame(str(frame["filename"]), int(frame["line"]), str(frame["name"]), _numbers(frame))
+        for frame in thread["frames"]
+    )
+    return SpyThread(int(thread["os_thread_id"] or 0), str(thread["thread_name"] or ""), frames)
+
+
+def _numbers(frame: dict[str, Any]) -> tuple[tuple[str, int], ...]:
+    variables = frame.get("locals") or []
+    if re.search(r"/(torch/utils/data|torchdata)/", frame["filename"]):
+        named = [
+            (variable["name"], variable["repr"]) for variable in variables if variable["name"] in TORCH_LOCALS
+        ]
+    elif frame["name"].endswith("__getitem__"):
+        named = [("index", variable["repr"]) for variable in variables if variable["arg"]][1:2]
+    else:
+        named = []
+    found = ((name, re.fullmatch(r"(?:np\.int\d+\()?(\d{1,18})\)?", text or "")) for name, text in named)
+    return tuple((name, int(match[1])) for name, match in found if match)

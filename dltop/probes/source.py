@@ -1,0 +1,35 @@
+"""Lines of the job's source code."""
+
+from __future__ import annotations
+
+import functools
+import os
+import stat
+import tokenize
+from contextlib import suppress
+
+MAX_FILE_BYTES = 4 << 20
+MAX_LINE = 200
+
+
+def source_line(pid: int | None, file: str, line: int, started_wall: float) -> str | None:
+    """The line as the process sees it. A file edited since the job began would mislead, so it gives None."""
+    if not file.endswith(".py"):
+        return None
+    path = file if pid is None else f"/proc/{pid}/{'root' if file.startswith('/') else 'cwd/'}{file}"
+    with suppress(OSError, ValueError, SyntaxError):
+        status = os.stat(path)
+        if (
+            stat.S_ISREG(status.st_mode)
+            and status.st_size <= MAX_FILE_BYTES
+            and status.st_mtime <= started_wall
+        ):
+            lines = _lines(path, status.st_mtime_ns)
+            return lines[line - 1].strip()[:MAX_LINE] if 0 < line <= len(lines) else None
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _lines(path: str, modified: int) -> list[str]:
+    with tokenize.open(path) as file:
+        return file.readlines()

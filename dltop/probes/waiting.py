@@ -1,0 +1,128 @@
+"""What a sleeping thread waits for, and how a busy worker's threads spend their time."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from dltop.probes import procfs
+
+# System call numbers, from the kernel's tables for each architecture.
+_CALLS = {
+    "x86_64": {
+        "lock": (202,),
+        "sleep": (35, 230),
+        "child": (61, 247),
+        "poll": (7, 23, 232, 270, 271, 281),
+        "descriptor": (0, 1, 17, 18, 19, 20, 42, 43, 44, 45, 46, 47, 74, 75, 288),
+        "file lock": (72, 73),
+        "open": (2, 257),
+    },
+    "aarch64": {
+        "lock": (98,),
+        "sleep": (101, 115),
+        "child": (95, 260),
+        "poll": (22, 72, 73),
+        "descriptor": (63, 64, 65, 66, 67, 68, 82, 83, 202, 203, 206, 207, 211, 212, 242),
+        "file lock": (25, 32),
+        "open": (56,),
+    },
+}.get(os.uname().machine, {})
+# Without ptrace rights the system call is hidden, but the kernel function's name is not.
+_CHANNELS = {
+    "lock": ("futex",),
+    "sleep": ("nanosleep",),
+    "child": ("do_wait",),
+    "pipe": ("pipe_", "fifo_open", "wait_for_partner"),
+    "socket": ("sk_wait", "wait_woken", "unix_stream", "tcp_", "inet_", "skb_wait"),
+    "poll": ("poll", "select"),
+    "file lock": ("locks_", "flock", "fcntl_setlk"),
+    "file": ("request_wait_answer", "fuse_"),
+}
+PEERS_SHOWN = 3
+STATE_SAMPLES, STATE_SAMPLES_PER_S = 24, 24.0
+ACTIVE_THREAD_SHARE = 0.05
+
+
+class Blocker(NamedTuple):
+    kind: str  # lock, socket, pipe, file, file lock, disk, child, poll or sleep
+    detail: str | None = None  # the peer or the path
+    timed: bool = False  # the call is known to end by itself
+
+
+def blocker(pid: int, thread: int) -> Blocker | None:
+    task = f"/proc/{pid}/task/{thread}"
+    status = procfs.stat(pid, thread)
+    if status is None or status.state not in "SD":
+        return None
+    call = procfs.read(f"{task}/syscall").split()
+    number, arguments = (int(call[0]), [int(word, 16) for word in call[1:]]) if len(call) > 4 else (None, [])
+    kind = next((kind for kind, numbers in _CALLS.items() if number in numbers), None)
+    target = procfs.link(f"/proc/{pid}/fd/{arguments[0]}") if kind in ("descriptor", "file lock") else ""
+    if status.state == "D":
+        return Blocker("disk", target or None)
+    if target.startswith("socket:"):
+        return Blocker("socket", _peers(pid, arguments[0]))
+    if target:
+        channel = _by_channel(task)
+        is_pipe = target.startswith("pipe:") or channel == "pipe"
+        return Blocker("file lock" if kind == "file lock" else "pipe" if is_pipe else "file", target)
+    if kind in (None, "descriptor", "open"):
+        kind = _by_channel(task) or ("file" if kind else None)
+    if kind in ("socket", "poll"):
+        return Blocker(kind, _peers(pid, None))
+    timed = kind == "sleep" or (kind == "lock" and bool(arguments) and arguments[3] != 0)
+    return Blocker(kind, timed=timed) if kind else None
+
+
+def _by_channel(task: str) -> str | None:
+    channel = procfs.read(f"{task}/wchan").decode(errors="replace")
+    return next((kind for kind, names in _CHANNELS.items() if any(name in channel for name in names)), None)
+
+
+def _peers(pid: int, descriptor: int | None) -> str | None:
+    """The descriptor's peer or, where that is not known, every peer that the process has."""
+    with suppress(psutil.Error, OSError):
+        connections = psutil.Process(pid).net_connections("inet")
+        peers = sorted(
+            {f"{c.raddr[0]}:{c.raddr[1]}" for c in connections if c.raddr and descriptor in (None, c.fd)}
+        )
+        return " or ".join(peers[:PEERS_SHOWN] + ["another"] * (len(peers) > PEERS_SHOWN)) or None
+    return None
+
+
+class Activity(NamedTuple):
+    disk_wait_fraction: float
+    active_threads: int
+
+
+def activity(pids: list[int]) -> dict[int, Activity]:
+    """Watch the processes for about a second, at random moments so as not to fall into step with them."""
+    began, before = time.monotonic(), {pid: _demand(pid) for pid in pids}
+    waits = dict.fromkeys(pids, 0)
+    for _ in range(STATE_SAMPLES):
+        time.sleep(random.expovariate(STATE_SAMPLES_PER_S))
+        for pid in pids:
+            status = procfs.stat(pid, pid)
+            state = status.state if status else ""
+            # A FUSE mount's waits are interruptible, so they do not show as state D.
+            waits[pid] += state == "D" or (state == "S" and _by_channel(f"/proc/{pid}") == "file")
+    floor = (time.monotonic() - began) * ACTIVE_THREAD_SHARE
+    return {
+        pid: Activity(
+            waits[pid] / STATE_SAMPLES,
+            sum(wanted - before[pid].get(thread, 0.0) >= floor for thread, wanted in after.items()),
+        )
+        for pid in pids
+        if (after := _demand(pid))
+    }
+
+
+def _demand(pid: int) -> dict[int, float]:
+    """Seconds that each thread has run or wanted to."""
+    return {thread: sum(procfs.schedule(pid, thread) or ()) for thread in procfs.thread_ids(pid)}

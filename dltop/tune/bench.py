@@ -1,0 +1,210 @@
+"""Load-tests a dataset: runs each setting in a fresh process, and watches it as any job is watched."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from dltop.diagnose.verdict import diagnose
+from dltop.errors import DltopError
+from dltop.hook.launch import hooked_environment
+from dltop.model import units
+from dltop.model.job import PROFILE_ALWAYS, PROFILE_NEVER, LiveJob
+from dltop.model.snapshot import HotLine, Snapshot
+from dltop.tune.bench_results import BenchReport, Combination, Measured, summarise
+
+TRIAL_SCRIPT = os.path.join(os.path.dirname(__file__), "trial.py")
+WATCH_EVERY_S = 0.5
+PROFILE_PASS_S = 4.0
+
+
+class Plan(NamedTuple):
+    source: str
+    name: str
+    python: str
+    workers: tuple[int, ...]
+    batch_sizes: tuple[int | None, ...] = (None,)
+    prefetch: tuple[int | None, ...] = (None,)
+    pinning: tuple[bool | None, ...] = (None,)
+    seconds: float = 3.0
+    warmup_s: float = 1.0
+    repeats: int = 2
+    timeout_s: float = 120.0
+    step_ms: float = 0.0
+    delay_ms: float = 0.0
+    device: str | None = None
+
+    @property
+    def combinations(self) -> list[Combination]:
+        grid = itertools.product(self.batch_sizes, self.pinning, self.prefetch, self.workers)
+        return list(
+            dict.fromkeys(Combination(w, size, ahead if w else None, pin) for size, pin, ahead, w in grid)
+        )
+
+
+class _Ran(NamedTuple):
+    used: Combination
+    measured: Measured | None = None
+    problem: str | None = None
+    hot_lines: tuple[HotLine, ...] = ()
+
+
+def sweep(plan: Plan, progress: Callable[[int, int, str], None]) -> BenchReport:
+    """Ctrl-C ends the sweep, and what it has measured is still reported."""
+    combinations = plan.combinations
+    # Each round runs the other way, so that a cache that warms as it goes favours no setting.
+    order = [
+        c for round_ in range(plan.repeats) for c in (combinations[::-1] if round_ % 2 else combinations)
+    ]
+    runs: dict[Combination, list[_Ran]] = {combination: [] for combination in combinations}
+    hot_lines: tuple[HotLine, ...] = ()
+    interrupted = False
+    try:
+        progress(0, len(order) + 1, "warming up, and finding the hot lines")
+        first = next(
+            (combination for combination in combinations if combination.num_workers), combinations[0]
+        )
+        hot_lines = _run(
+            plan._replace(seconds=PROFILE_PASS_S, step_ms=0.0), first, 0, PROFILE_ALWAYS
+        ).hot_lines
+        for number, combination in enumerate(order, 1):
+            if not any(ran.problem for ran in runs[combination]):
+                progress(number, len(order) + 1, combination.label)
+                runs[combination].append(_run(plan, combination, number, PROFILE_NEVER))
+    except KeyboardInterrupt:
+        interrupted = True
+    outcomes = [
+        (
+            done[0].used,
+            [ran.measured for ran in done if ran.measured],
+            next((r.problem for r in done if r.problem), None),
+        )
+        for done in runs.values()
+        if done
+    ]
+    return summarise(f"{plan.source}:{plan.name}", outcomes, hot_lines, interrupted)
+
+
+@contextmanager
+def _started(
+    plan: Plan, combination: Combination, seed: int
+) -> Iterator[tuple[subprocess.Popen[bytes], int, str]]:
+    reading, writing = os.pipe()
+    trial = {**plan._asdict(), **combination._asdict(), "seed": seed, "descriptor": writing}
+    with tempfile.TemporaryDirectory(prefix="dltop-bench-") as scratch, open(f"{scratch}/log", "wb") as log:
+        try:
+            child = subprocess.Popen(
+                [plan.python, TRIAL_SCRIPT, json.dumps(trial)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[writing],
+                start_new_session=True,
+                env={**hooked_environment(os.environ), "DLTOP": "1", "DLTOP_DIR": scratch},
+            )
+        except OSError as error:
+            raise DltopError(f"cannot run {plan.python}: {error.strerror}") from None
+        finally:
+            os.close(writing)
+        try:
+            yield child, reading, log.name
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            os.close(reading)
+
+
+def _run(plan: Plan, combination: Combination, seed: int, profile_from: float) -> _Ran:
+    with _started(plan, combination, seed) as (child, pipe, log):
+        deadline = time.monotonic() + plan.timeout_s + plan.warmup_s + plan.seconds
+        said: dict[str, Any] = {}
+        while not said and (message := _next_message(pipe, deadline - time.monotonic())) is not None:
+            said |= message
+        if "refused" in said:
+            raise DltopError(said["refused"])
+        if "failed" in said:
+            return _Ran(combination, problem=f"crashed: {said['failed']}")
+        if "loaded" not in said:
+            raise DltopError(_never_loaded(plan, log, timed_out=time.monotonic() >= deadline))
+        used = combination._replace(**said["loaded"])
+        try:
+            job = LiveJob(child.pid)
+        except DltopError:
+            return _Ran(used, problem="crashed: it ended before its first batch")
+        with closing(job):
+            job.profile_from = profile_from
+            return _watch(job, used, pipe, deadline)
+
+
+def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
+    peak = 0
+    while True:
+        message = _next_message(pipe, WATCH_EVERY_S)
+        snapshot = diagnose(job.snapshot())
+        peak = max(peak, _memory(snapshot))
+        rank = snapshot.ranks[0]
+        loader = rank.chief_loader
+        if message and "refused" in message:
+            raise DltopError(message["refused"])
+        if message and "measured" in message:
+            measured = Measured(
+                **message["measured"],
+                samples_per_batch=(loader.samples_per_batch if loader else None) or used.batch_size or 1,
+                fetch_p50_ms=loader.fetch_ms.p50 if loader else None,
+                fetch_p99_ms=loader.fetch_ms.p99 if loader else None,
+                peak_memory_bytes=peak or None,
+            )
+            return _Ran(used, measured, hot_lines=rank.hot_lines)
+        if snapshot.state in ("hung", "crashed"):
+            finding = snapshot.findings[0]
+            place = f" ({units.place(finding.frame)})" if finding.frame else ""
+            return _Ran(used, problem=f"{snapshot.state}, {finding.code}: {finding.summary}{place}")
+        if message or snapshot.ended:
+            return _Ran(
+                used, problem=f"crashed: {(message or {}).get('failed', 'it ended without a result')}"
+            )
+        if time.monotonic() > deadline:
+            return _Ran(used, problem="timed out: raise --timeout if it is only slow")
+
+
+def _next_message(pipe: int, timeout_s: float) -> dict[str, Any] | None:
+    """The next line, read a byte at a time so that none is left in a buffer. None if there is none yet, or ever."""
+    if not select.select([pipe], [], [], max(0.0, timeout_s))[0]:
+        return None
+    line = b""
+    while not line.endswith(b"\n") and (byte := os.read(pipe, 1)):
+        line += byte
+    if not line.endswith(b"\n"):
+        time.sleep(0.05)  # it has closed the pipe, and is about to end
+        return None
+    message: dict[str, Any] = json.loads(line)
+    return message
+
+
+def _memory(snapshot: Snapshot) -> int:
+    """Proportional set sizes add up without counting shared pages twice."""
+    processes = [
+        p for rank in snapshot.ranks for p in (rank.main, *(w for x in rank.loaders for w in x.workers))
+    ]
+    return sum(process.pss_bytes or 0 for process in processes)
+
+
+def _never_loaded(plan: Plan, log: str, timed_out: bool) -> str:
+    if timed_out:
+        return f"loading {plan.source} took over {plan.timeout_s:g} s: put training under `if __name__ == '__main__'`, or raise --timeout"
+    with open(log, errors="replace") as file:
+        last = next(
+            (line.strip() for line in reversed(file.readlines()) if line.strip()), "it ended without a word"
+        )
+    hint = "; name a Python that has torch with --python" if "No module named 'torch'" in last else ""
+    return f"{plan.python} could not load {plan.source}: {last}{hint}"

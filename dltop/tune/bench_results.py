@@ -1,0 +1,151 @@
+"""What a load test measured, and which setting it recommends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from dltop.model import units
+from dltop.model.snapshot import SCHEMA, HotLine
+from dltop.tune.what_if import NEAR_BEST
+
+# Settings that read from storage at rates this far apart did not meet the same page cache.
+COLD_BYTES_PER_SAMPLE, UNEVEN_CACHE_FACTOR = 1024, 2.0
+NOISY_SPREAD = 0.15
+
+
+class Combination(NamedTuple):
+    num_workers: int
+    batch_size: int | None
+    prefetch_factor: int | None
+    pin_memory: bool | None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(
+            f"{name}={value}"
+            for name, value in self._asdict().items()
+            if value not in (None, False) or name == "num_workers"
+        )
+
+
+class Measured(NamedTuple):
+    """One run of one setting."""
+
+    batches_per_s: float
+    samples_per_batch: float
+    first_batch_s: float
+    wait_p50_ms: float
+    wait_p99_ms: float
+    wait_fraction: float
+    fetch_p50_ms: float | None
+    fetch_p99_ms: float | None
+    copy_ms: float | None
+    cpu_cores: float
+    peak_memory_bytes: int | None
+    disk_bytes: int
+    batches: int
+
+
+class Result(NamedTuple):
+    num_workers: int
+    batch_size: int | None
+    prefetch_factor: int | None
+    pin_memory: bool | None
+    runs: int
+    problem: str | None = None
+    samples_per_s: float | None = None
+    samples_per_s_min: float | None = None
+    samples_per_s_max: float | None = None
+    batches_per_s: float | None = None
+    wait_fraction: float | None = None
+    wait_p50_ms: float | None = None
+    wait_p99_ms: float | None = None
+    fetch_p50_ms: float | None = None
+    fetch_p99_ms: float | None = None
+    first_batch_s: float | None = None
+    copy_ms: float | None = None
+    cpu_cores: float | None = None
+    peak_memory_bytes: int | None = None
+    disk_bytes_per_sample: float | None = None
+
+    @property
+    def combination(self) -> Combination:
+        return Combination(*self[:4])
+
+    @property
+    def spread(self) -> float | None:
+        """Half the range of its runs, as a share of their mean."""
+        if self.runs < 2 or not self.samples_per_s:
+            return None
+        return ((self.samples_per_s_max or 0) - (self.samples_per_s_min or 0)) / 2 / self.samples_per_s
+
+
+class BenchReport(NamedTuple):
+    schema: int
+    target: str
+    results: tuple[Result, ...]
+    recommended: Result | None
+    hot_lines: tuple[HotLine, ...]
+    notes: tuple[str, ...]
+    interrupted: bool
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _result(combination: Combination, runs: Sequence[Measured], problem: str | None) -> Result:
+    if not runs:
+        return Result(*combination, 0, problem)
+    speeds = [run.batches_per_s * run.samples_per_batch for run in runs]
+    averaged = {
+        name: _mean(getattr(run, name) for run in runs) for name in Measured._fields if name in Result._fields
+    }
+    return Result(*combination, len(runs), problem, fmean(speeds), min(speeds), max(speeds))._replace(
+        **{  # type: ignore[arg-type]
+            **averaged,
+            "peak_memory_bytes": max(run.peak_memory_bytes or 0 for run in runs) or None,
+            "disk_bytes_per_sample": fmean(
+                run.disk_bytes / (run.batches * run.samples_per_batch) for run in runs
+            ),
+        }
+    )
+
+
+def summarise(
+    target: str,
+    outcomes: Sequence[tuple[Combination, Sequence[Measured], str | None]],
+    hot_lines: tuple[HotLine, ...],
+    interrupted: bool,
+) -> BenchReport:
+    results = tuple(_result(*outcome) for outcome in outcomes)
+    sound = [result for result in results if result.runs and not result.problem]
+    best = max((result.samples_per_s or 0 for result in sound), default=0)
+    recommended = min(
+        (result for result in sound if (result.samples_per_s or 0) >= NEAR_BEST * best),
+        key=lambda r: (r.num_workers, r.prefetch_factor or 0, r.batch_size or 0, r.copy_ms or 0),
+        default=None,
+    )
+    notes = ["Interrupted: these are the settings that had run."] if interrupted else []
+    reads = [result.disk_bytes_per_sample or 0 for result in sound]
+    if reads and max(reads) > max(COLD_BYTES_PER_SAMPLE, UNEVEN_CACHE_FACTOR * min(reads)):
+        notes.append(
+            f"The page cache was uneven: settings read between {units.size(min(reads))} and {units.size(max(reads))} "
+            "a sample from storage. Run again, now that it is warm."
+        )
+    elif reads and max(reads) < COLD_BYTES_PER_SAMPLE:
+        notes.append(
+            "Next to nothing was read from local storage. For data that will not be cached, try --delay-ms."
+        )
+    if any((result.spread or 0) > NOISY_SPREAD for result in sound):
+        notes.append("Runs of one setting differ widely: raise --seconds or --repeats.")
+    if (
+        recommended
+        and len({r.num_workers for r in sound}) > 1
+        and recommended.num_workers == max(r.num_workers for r in results)
+    ):
+        notes.append("Speed was still rising at the most workers tried: try more with --workers.")
+    return BenchReport(SCHEMA, target, results, recommended, hot_lines, tuple(notes), interrupted)

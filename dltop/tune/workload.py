@@ -1,0 +1,218 @@
+"""Splits recorded stage times into the CPU time and the waiting time that a replay needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, median
+from typing import NamedTuple
+
+from dltop.errors import DltopError
+from dltop.model.hooked_loader import HookedLoader
+from dltop.model.paths import Path
+from dltop.model.snapshot import Loader
+from dltop.record.layout import Fetch
+
+MIN_BATCHES = 12
+# With num_workers=0 nothing is handed over or started, so these stand in. All in seconds.
+HANDOFF_PER_BATCH, HANDOFF_PER_TENSOR, HANDOFF_PER_BYTE = 0.0002, 0.0004, 0.3e-9
+FORK, WORKER_START, WORKER_STOP = 0.01, 0.01, 0.01
+
+
+class TooLittleData(DltopError):
+    pass
+
+
+class Work(NamedTuple):
+    """Seconds on a core, and seconds waiting for anything but a core."""
+
+    cpu: float
+    blocked: float
+
+
+class Step(NamedTuple):
+    """The training thread's turn for one batch."""
+
+    work: Work
+    in_loader: float  # the part of it that counts as waiting: the sampler and the hand-off
+
+
+class Workload(NamedTuple):
+    fetches: tuple[Work, ...]
+    steps: tuple[Step, ...]
+    send_cpu: float  # in the worker, for each batch
+    receive: Work  # in the training thread, for each batch
+    pin: float  # in the pin thread
+    worker_side_cpu: float  # other threads' CPU for each batch, in workers
+    main_side_cpu: float  # and in the training process
+    epoch_batches: int | None
+    fork: float
+    worker_start: Work
+    worker_stop: float
+    between_epochs: float
+    usable_workers: int | None  # where the data has too few shards for more
+
+
+class _Main(NamedTuple):
+    """The training process's use of the CPU, for each batch."""
+
+    thread_cpu: float
+    side_cpu: float
+    delay: float
+
+
+def measure(tracker: HookedLoader, loader: Loader) -> Workload:
+    if loader.settings.kind == "watched":
+        raise DltopError(f"{loader.name} is not a DataLoader, so it has no settings to tune")
+    paths = list(tracker.joiner.paths)
+    joined = [(path, path.fetch) for path in paths if path.fetch]
+    # The first batches of a run carry its warm-up.
+    warm = [
+        (path, fetch)
+        for path, fetch in joined
+        if fetch.epoch > 1 or fetch.task >= max(1, len(loader.workers))
+    ]
+    stepped = [path for path in paths if path.batch.outside_ns >= 0]
+    if min(len(warm), len(stepped)) < MIN_BATCHES:
+        raise TooLittleData(
+            f"too little data: {len(warm)} batches are on record, and a prediction needs {MIN_BATCHES}"
+        )
+    fetches = [fetch for _, fetch in warm]
+    main = _main_use(tracker)
+    inline = loader.inline is not None
+    walls = [(fetch.done - fetch.began) / 1e9 for fetch in fetches]
+    cpus = [_cpu(fetch, wall) for fetch, wall in zip(fetches, walls, strict=True)]
+    fetch_cpu = fmean(cpus) if inline else 0.0
+    if inline:
+        delay = main.delay * min(1.0, fetch_cpu / main.thread_cpu) if main.thread_cpu else 0.0
+    else:
+        delay = fmean(walls) * _delay_share(tracker)
+    off_cpu = fmean(walls) - fmean(cpus)
+    blocked_share = max(0.0, 1 - delay / off_cpu) if off_cpu > 0 else 0.0
+    side = [
+        max(0, f.process_cpu_ns / 1e9 - cpu)
+        for f, cpu in zip(fetches, cpus, strict=True)
+        if f.process_cpu_ns >= 0
+    ]
+    guess = HANDOFF_PER_BATCH + HANDOFF_PER_TENSOR * (loader.batch_tensors or 0)
+    send = min(fmean(side), _mean_s([p.send.pickle_ns for p in paths if p.send])) if side else guess
+    receive_s = guess if inline else _mean_s([path.batch.receive_ns for path in paths])
+    pin_s = _mean_s([path.batch.pin_ns for path in paths])
+    pinned = bool(loader.settings.pin_memory)
+    steps, receive = _steps(
+        stepped, loader, 0.0 if inline or pinned else receive_s, main, fetch_cpu, delay if inline else 0.0
+    )
+    if inline:
+        send += HANDOFF_PER_BYTE * (loader.batch_bytes or 0)
+        receive = Work(0.0, 0.0) if pinned else Work(receive_s, 0.0)
+    return Workload(
+        fetches=tuple(Work(cpu, (wall - cpu) * blocked_share) for cpu, wall in zip(cpus, walls, strict=True)),
+        steps=steps,
+        send_cpu=send,
+        receive=receive,
+        pin=pin_s + receive_s if pinned else 0.0,
+        worker_side_cpu=max(0.0, fmean(side) - send) if side else 0.0,
+        main_side_cpu=main.side_cpu,
+        usable_workers=_usable_workers(loader),
+        **_epochs(tracker, len(loader.workers))._asdict(),
+    )
+
+
+def _mean_s(durations_ns: Sequence[int]) -> float:
+    known = [duration for duration in durations_ns if duration >= 0]
+    return fmean(known) / 1e9 if known else 0.0
+
+
+def _cpu(fetch: Fetch, wall: float) -> float:
+    """A fetch too cheap to be timed cannot have waited."""
+    return wall if fetch.thread_cpu_ns < 0 else min(wall, fetch.thread_cpu_ns / 1e9)
+
+
+def _delay_share(tracker: HookedLoader) -> float:
+    """The share of fetching time that the workers spent waiting for a core."""
+    busy = sum(lane.words.busy_at_delay_ns for lane in tracker.fetch_lanes)
+    return sum(lane.words.thread_delay_ns for lane in tracker.fetch_lanes) / busy if busy > 0 else 0.0
+
+
+def _main_use(tracker: HookedLoader) -> _Main:
+    ticks = [tick for tick in list(tracker.lane.ticks.entries) if tick.batches > 0]
+    # The median stretch, so that validation and checkpoints between two ticks do not count as steps.
+    uses = [
+        _Main(
+            (after.thread_cpu_ns - before.thread_cpu_ns) / batches / 1e9,
+            (after.process_cpu_ns - before.process_cpu_ns - after.thread_cpu_ns + before.thread_cpu_ns)
+            / batches
+            / 1e9,
+            (after.thread_delay_ns - before.thread_delay_ns) / batches / 1e9,
+        )
+        for before, after in zip(ticks, ticks[min(2, len(ticks) - 1) :], strict=False)
+        if (batches := after.batches - before.batches) > 0
+    ]
+    if not uses:
+        raise TooLittleData("too little data: the job has drawn batches for less than a second")
+    return _Main(*(max(0.0, median(column)) for column in zip(*uses, strict=True)))
+
+
+def _steps(
+    paths: list[Path], loader: Loader, receive_s: float, main: _Main, fetch_cpu: float, fetch_delay: float
+) -> tuple[tuple[Step, ...], Work]:
+    outside = [path.batch.outside_ns / 1e9 for path in paths]
+    sampler = [max(0, path.batch.sampler_ns) / 1e9 for path in paths]
+    own = max(1e-9, fmean(outside) + fmean(sampler) + receive_s)
+    cpu_share = min(1.0, max(0.0, main.thread_cpu - fetch_cpu) / own)
+    blocked_share = max(0.0, 1 - cpu_share - (main.delay - fetch_delay) / own * min(1.0, 4 * cpu_share))
+    hidden = 0.0
+    if loader.gpu_idle and loader.gpu_idle.fraction is not None and loader.batches_per_s:
+        # The GPU was still at work for this part of the wait, so a shorter wait would not save it.
+        hidden = max(0.0, (loader.wait_fraction or 0) - loader.gpu_idle.fraction) / loader.batches_per_s
+    steps = tuple(
+        Step(Work((step + drawn) * cpu_share, (step + drawn) * blocked_share + hidden), drawn)
+        for step, drawn in zip(outside, sampler, strict=True)
+    )
+    return steps, Work(receive_s * cpu_share, receive_s * blocked_share)
+
+
+class _Epochs(NamedTuple):
+    epoch_batches: int | None
+    fork: float
+    worker_start: Work
+    worker_stop: float
+    between_epochs: float
+
+
+def _epochs(tracker: HookedLoader, workers: int) -> _Epochs:
+    epochs = [epoch for epoch in list(tracker.lane.epochs.entries) if epoch.batches > 0]
+    gaps = [max(0, after.began - before.ended) for before, after in pairwise(epochs)]
+    length = round(median(epoch.batches for epoch in epochs)) if epochs else None
+    between = median(gaps) / 1e9 if gaps else 0.0
+    ready = [lane.words for lane in tracker.fetch_lanes if lane.words.ready_at > lane.words.spawned_at > 0]
+    cold = [epoch for epoch in epochs if epoch.epoch == 1 or not tracker.settings.persistent_workers]
+    if not workers or not cold:
+        return _Epochs(length, FORK, Work(WORKER_START, 0.0), WORKER_STOP, between)
+    fork = median(epoch.opening_ns for epoch in cold) / workers / 1e9
+    stop = (
+        WORKER_STOP
+        if tracker.settings.persistent_workers
+        else median(epoch.closing_ns for epoch in cold) / 1e9
+    )
+    if ready:
+        wall = median(
+            (words.ready_at - words.spawned_at) / 1e9 - fork * (words.worker + 1) for words in ready
+        )
+        cpu = median(words.startup_cpu_ns for words in ready) / 1e9
+    else:  # workers are starting right now
+        first_fetch = min(
+            (path.fetch.done - path.fetch.began for path in list(tracker.joiner.paths) if path.fetch),
+            default=0,
+        )
+        wall, cpu = (
+            median(epoch.first_at - epoch.began - first_fetch for epoch in cold) / 1e9 - fork,
+            WORKER_START,
+        )
+    crowding = max(1.0, workers / (tracker.cores or workers))
+    return _Epochs(length, fork, Work(cpu, max(0.0, wall - cpu * crowding)), stop, between)
+
+
+def _usable_workers(loader: Loader) -> int | None:
+    fed = sum(bool(worker.batches) for worker in loader.workers)
+    return fed if loader.settings.kind == "iterable" and 0 < fed < len(loader.workers) else None

@@ -1,0 +1,123 @@
+"""Stacks for people: the user's frames stand out, the machinery folds away, and twins are grouped."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from itertools import groupby
+
+from dltop.model import frames, units
+from dltop.model.snapshot import Frame, ProcessDump, ThreadStack
+from dltop.view.lines import Line, rule, wrapped
+
+NAMES_LISTED = 6
+FOLDED_MIN = 2
+
+
+def _name(dump: ProcessDump, several_ranks: bool) -> str:
+    rank = f"rank {dump.rank} " if several_ranks and dump.rank >= 0 else ""
+    facts = [f"PID {dump.pid}"] * (dump.pid is not None) + [f"sample {dump.sample}"] * (
+        dump.sample is not None
+    )
+    return f"{rank}{dump.label} ({', '.join(facts)})" if facts else f"{rank}{dump.label} on {dump.host}"
+
+
+def _telling(dump: ProcessDump, everything: bool) -> list[ThreadStack]:
+    """The threads worth reading, the one that trains or fetches first."""
+    threads = [thread for thread in dump.threads if thread.frames]
+    threads.sort(
+        key=lambda t: (
+            not frames.is_worker(t.frames) and t.name != "MainThread",
+            not frames.users_frame(t.frames),
+        )
+    )
+    return (
+        threads
+        if everything
+        else threads[:1] + [t for t in threads[1:] if any(map(frames.is_users, t.frames))]
+    )
+
+
+def _frame(frame: Frame, style: str) -> list[Line]:
+    file = frame.file if style == "bold" else "/".join(frame.file.split("/")[-2:])
+    where = f"{file}:{frame.line}" if frame.line else file
+    source: list[Line] = (
+        [[(f"       {frame.source}", "accent" if style == "bold" else "dim")]] if frame.source else []
+    )
+    return [[(f"   {frame.function}", style), (f"  {where}", "" if style == "bold" else "dim")], *source]
+
+
+def _stack(stack: Sequence[Frame], everything: bool) -> list[Line]:
+    own = frames.users_frame(stack)
+    lines: list[Line] = []
+    for is_own, group in groupby(stack, lambda frame: frames.is_users(frame) or frame == own):
+        run = list(group)
+        # The innermost frame says what it is stuck in, and native frames were asked for.
+        kept = (
+            len(run)
+            if is_own or everything
+            else max(
+                int(not lines), sum(not f.file.endswith(".py") and not f.file.startswith("<") for f in run)
+            )
+        )
+        kept = len(run) if len(run) - kept < FOLDED_MIN else kept
+        for frame in run[:kept]:
+            lines += _frame(frame, "bold" if is_own else "")
+        if rest := run[kept:]:
+            files = ", ".join(list(dict.fromkeys(os.path.basename(frame.file) for frame in rest))[:3])
+            lines.append([(f"   … {len(rest)} frames in {files}", "dim")])
+    return lines
+
+
+def stacks(dumps: Sequence[ProcessDump], width: int, everything: bool = False) -> list[Line]:
+    several_ranks = len({(dump.host, dump.rank) for dump in dumps}) > 1
+    groups: dict[object, list[ProcessDump]] = {}
+    for dump in dumps:
+        key = dump.stalled, dump.origin, tuple(thread.frames for thread in _telling(dump, False))
+        groups.setdefault(key if dump.threads else (dump.problem,), []).append(dump)
+    lines: list[Line] = []
+    told: set[str] = set()
+    # The stalled come first, then the odd ones out.
+    for group in sorted(
+        groups.values(), key=lambda group: (not group[0].stalled, not group[0].threads, len(group))
+    ):
+        first, names = group[0], [_name(dump, several_ranks) for dump in group]
+        title = (
+            names[0]
+            if len(group) == 1
+            else f"{len(group)} processes" + " with the same stack" * bool(first.threads)
+        )
+        lines.append(rule(("STALLED " if first.stalled else "") + title, width))
+        if len(group) > 1:
+            extra = (
+                f" and {len(names) - NAMES_LISTED} more"
+                if len(names) > NAMES_LISTED and not everything
+                else ""
+            )
+            lines += wrapped(
+                ", ".join(names if everything else names[:NAMES_LISTED]) + extra, width, style="dim"
+            )
+        if first.origin == "hook":
+            lines += wrapped(
+                f"Saved by the hook {units.seconds(first.age_s)} before this snapshot.", width, style="dim"
+            )
+        if first.problem and (first.problem not in told or not first.threads):
+            told.add(first.problem)
+            lines += wrapped(first.problem, width, style="warn")
+        threads = _telling(first, everything)
+        for thread in threads:
+            own = frames.users_frame(thread.frames)
+            lines.append(
+                [
+                    (f" {thread.name}", ""),
+                    *(
+                        [(" at ", "dim"), (units.place(own), "bad" if first.stalled else "bold")]
+                        if own
+                        else []
+                    ),
+                ]
+            )
+            lines += _stack(thread.frames, everything)
+        if hidden := sum(bool(thread.frames) for thread in first.threads) - len(threads):
+            lines.append([(f" … and {units.plural(hidden, 'thread')} with none of your code", "dim")])
+    return lines or [[(" There are no stacks to show.", "dim")]]

@@ -1,0 +1,139 @@
+"""The lines on top of every screen: which job this is, and what is wrong with it."""
+
+from __future__ import annotations
+
+from dltop.model import units
+from dltop.model.snapshot import Finding, Loader, Rank, Snapshot
+from dltop.view.lines import STATE_STYLES, Line, clipped, length_of, wrapped
+
+LONG_OUTSIDE_S = 10.0
+
+
+def heading(snapshot: Snapshot, rank: Rank | None, loader: Loader | None, mode: str, width: int) -> Line:
+    """Facts in their order on screen, each with how late it is dropped when space runs out."""
+    shown = rank or next(iter(snapshot.ranks), None)
+    facts = [(clipped(shown.command, 28), 6), (f"up {units.clock(shown.uptime_s)}", 2)] if shown else []
+    if rank is None:
+        facts.insert(1, (units.plural(len(snapshot.ranks), "rank"), 5))
+    else:
+        facts.insert(1, (f"pid {rank.pid}", 4))
+        facts += [(f"rank {rank.rank}", 8)] * (rank.world_size > 1) + [("no hook", 8)] * (not rank.hooked)
+    if rank and loader and not loader.estimated:
+        place = f" {rank.loaders.index(loader) + 1}/{len(rank.loaders)}" if len(rank.loaders) > 1 else ""
+        facts += [
+            (f"loader{place} {clipped(loader.name, 24)}", 7),
+            (f"epoch {loader.epoch}", 1),
+            (f"step {loader.batches or 0:,}", 3),
+        ]
+    while facts and 9 + len(mode) + length_of([(text + "  ", "") for text, _ in facts]) > width:
+        facts.remove(min(facts, key=lambda fact: fact[1]))
+    return [
+        (" dltop", "bold"),
+        ("".join(f"  {text}" for text, _ in facts), ""),
+        (f"  {mode}", "dim" if mode == "live" else "bold"),
+    ]
+
+
+def subject(finding: Finding, snapshot: Snapshot) -> str:
+    """The rank and loader to put before a summary, where the job has several."""
+    rank = next((r for r in snapshot.ranks if (r.host, r.pid) == (finding.host, finding.pid)), None)
+    parts = []
+    if len(snapshot.ranks) > 1 and not finding.code.startswith("rank-"):
+        parts.append(f"rank {finding.rank}" + (f" on {finding.host}" if snapshot.hosts else ""))
+    if rank and len(rank.loaders) > 1 and finding.loader:
+        parts.append(finding.loader)
+    return f"{', '.join(parts)}: " if parts else ""
+
+
+def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
+    """What is so, and what to do about it."""
+    top = next(iter(snapshot.findings), None)
+    if top and top.state != "healthy":
+        place = f"{units.place(top.frame)}. " if top.frame else ""
+        return subject(top, snapshot) + top.summary, place + top.fix
+    rank = rank or max(snapshot.ranks, key=lambda rank: rank.wait_fraction or 0, default=None)
+    if rank is None:
+        return "waiting for the first snapshot", ""
+    advice = f"Advice: {top.summary}. {top.fix}" if top else " ".join(rank.notes[:1])
+    if snapshot.state == "finished":
+        return _finished(rank), "" if rank.hooked else advice
+    return (_starting if snapshot.state == "starting" else _healthy)(rank), advice
+
+
+def _finished(rank: Rank) -> str:
+    loader = rank.chief_loader
+    if rank.status == "gone" or loader is None or loader.estimated:
+        return "the job has ended" + ("; without the hook, how is not known" if rank.status == "gone" else "")
+    return f"the job ended after {units.plural(loader.batches or 0, 'batch')}; the loop waited {units.percent(loader.run.wait_fraction)} of the run"
+
+
+def _starting(rank: Rank) -> str:
+    loader = rank.chief_loader
+    if rank.status == "lost":
+        return "no host is answering, so nothing here is current"
+    if loader is None:
+        return "no DataLoader is in use yet" if rank.has_torch else "this process has not imported torch"
+    if not loader.estimated and not loader.batches:
+        return f"waiting for the first batch of {loader.name}"
+    return "too early to tell"
+
+
+def _healthy(rank: Rank) -> str:
+    loader, main = rank.chief_loader, rank.main
+    if main.phase == "outside" and (main.for_s or 0) >= LONG_OUTSIDE_S:
+        place = f", at {units.place(main.frame)}" if main.frame else ""
+        return f"the training thread has been outside the loader for {units.seconds(main.for_s)}{place}"
+    if loader and loader.background:
+        return f"a background thread drives {loader.name}, so its waits are not the trainer's; dltop.watch() can time those"
+    if loader is None or rank.wait_fraction is None:
+        return "no hang or leak seen; without stacks or the hook, the wait for input is not known"
+    waits = f"the loop waits for input {'an estimated ' if loader.estimated else ''}{units.percent(rank.wait_fraction)} of the time"
+    if loader.gpu_idle and loader.gpu_idle.fraction is not None:
+        return f"{waits}, which leaves the GPU idle {units.percent(loader.gpu_idle.fraction)}"
+    return waits
+
+
+def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int | None) -> list[Line]:
+    top = next(iter(snapshot.findings), None)
+    label = f" {snapshot.state.upper()}{f' {units.seconds(top.for_s)}' if top and top.for_s else ''} "
+    summary, fix = sentences(snapshot, rank)
+    if more := sum(finding.state != "healthy" for finding in snapshot.findings[1:]):
+        summary += f" (+{more} more)"
+    indent = len(label) + 1
+    said, advised = wrapped(summary, width, indent), wrapped(fix, width, indent)
+    if most_lines is not None and len(said) + len(advised) > most_lines:
+        kept = max(1, most_lines - max(1, min(len(advised), most_lines // 2)))
+        said = _cut(said, kept, width)
+        advised = _cut(wrapped(fix, width), most_lines - len(said), width)
+    first = said[0][0][0][indent:] if said else ""
+    style = f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"
+    lost = [host for host in snapshot.hosts if host.status == "lost"]
+    trouble = (
+        [
+            [
+                (
+                    clipped(
+                        f" LOST {', '.join(h.name for h in lost)}: {lost[0].problem}. Reconnecting.", width
+                    ),
+                    "bad",
+                )
+            ]
+        ]
+        if lost
+        else []
+    )
+    return [
+        [(label, style), (" " + first, "bold")],
+        *([(text, "bold") for text, _ in line] for line in said[1:]),
+        *advised,
+        *trouble,
+    ]
+
+
+def _cut(lines: list[Line], count: int, width: int) -> list[Line]:
+    if len(lines) <= count or count < 1:
+        return lines[: max(0, count)]
+    return [
+        *lines[: count - 1],
+        [(clipped(f"{lines[count - 1][0][0]} {lines[count][0][0].strip()} ", width), "")],
+    ]
