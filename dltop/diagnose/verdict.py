@@ -85,9 +85,9 @@ def _state_of(rank: Rank, findings: list[Finding]) -> str:
 def diagnose(snapshot: Snapshot) -> Snapshot:
     findings = [finding for rank in snapshot.ranks for finding in findings_of(rank)]
     peers = [rank for rank in snapshot.ranks if rank.world_size > 1]
-    if not any(f.code.startswith(("worker-", "batch-")) and f.state in ("hung", "crashed") for f in findings):
-        if mismatch := ranks.rank_mismatch(peers):
-            findings = [mismatch, *(f for f in findings if f.code != "main-stalled")]
+    loader_to_blame = any(f.loader is not None and f.state in ("hung", "crashed") for f in findings)
+    if not loader_to_blame and (mismatch := ranks.rank_mismatch(peers)):
+        findings = [mismatch, *(f for f in findings if f.code != "main-stalled")]
     findings = ranks.without_bystanders(snapshot.ranks, findings)
     if any(finding.state in ("hung", "crashed") for finding in findings):
         findings = [finding for finding in findings if finding.state not in ("slow", "healthy")]

@@ -59,7 +59,7 @@ def clock(value: float | None) -> str:
 
 
 def plural(count: float, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    ending = "" if count == 1 else "es" if noun.endswith(("batch", "process")) else "s"
     return f"{count:,.0f} {noun}{ending}" if count == int(count) else f"{count:.1f} {noun}{ending}"
 
 
