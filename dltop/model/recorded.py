@@ -55,7 +55,7 @@ class RecordedRank:
             hooked=True,
             gpu=Gpu(uuid=about.gpu_uuid, name=about.gpu_name) if about.gpu_name else None,
             loaders=loaders,
-            status="running" if recording else "finished" if header.ended and not ending else "died",
+            status="running" if recording else self._how_it_ended(),
             host=about.host,
             world_size=about.world_size,
             command=os.path.basename(about.argv[0]) if about.argv else "python",
@@ -69,6 +69,11 @@ class RecordedRank:
             torch=about.torch,
             notes=self._notes(),
         )
+
+    def _how_it_ended(self) -> str:
+        if self.reader.words.ended:
+            return "died" if self.reader.ending.value else "finished"
+        return "gone" if self.about.fault else "died"  # a hook that is off cannot note a clean exit
 
     def _last_sign(self) -> int:
         reader = self.reader

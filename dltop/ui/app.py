@@ -98,7 +98,7 @@ class Monitor(App[None], inherit_bindings=False):
         return RankPage(self.ascii_only)
 
     def on_mount(self) -> None:
-        self._show(self.snapshot)
+        self.show(self.snapshot)
         if self._replay:
             self.set_interval(REPLAY_TICK_S, self._play)
         else:
@@ -128,7 +128,7 @@ class Monitor(App[None], inherit_bindings=False):
         self._arrivals += 1
         self._stale = False
         if not self._paused:
-            self._show(self._latest)
+            self.show(self._latest)
 
     def _check_staleness(self) -> None:
         self._stale, self._arrivals_checked = self._arrivals == self._arrivals_checked, self._arrivals
@@ -137,12 +137,12 @@ class Monitor(App[None], inherit_bindings=False):
 
     def _play(self) -> None:
         try:
-            self._show(self.feed.snapshot())
+            self.show(self.feed.snapshot())
         except DltopError as error:
             self.failure = error
             self.exit()
 
-    def _show(self, snapshot: Snapshot) -> None:
+    def show(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.history.add(snapshot)
         several = len(snapshot.ranks) > 1 or bool(snapshot.hosts)
@@ -178,7 +178,7 @@ class Monitor(App[None], inherit_bindings=False):
             self._play()
         else:
             self._paused = not self._paused
-            self._show(self.snapshot if self._paused else self._latest)
+            self.show(self.snapshot if self._paused else self._latest)
 
     def action_seek(self, seconds: float) -> None:
         if self._replay:

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from harness import HOOKED, Child, script
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=10_000)
+settings.load_profile(os.environ.get("FUZZ", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def runs(tmp_path, monkeypatch):
+    """The folder of this test's run files."""
+    monkeypatch.setenv("DLTOP_DIR", str(tmp_path / "runs"))
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore:This DataLoader will create")
+    for name in ("DLTOP", "NO_COLOR", "COLUMNS", "LINES"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def spawn():
+    children = []
+
+    def start(command, **options):
+        children.append(Child(command, **options))
+        return children[-1]
+
+    yield start
+    for child in reversed(children):
+        child.stop()
+
+
+@pytest.fixture
+def job(spawn):
+    """Starts one of the jobs in jobs/catalogue.py, and waits until its loop begins."""
+
+    def start(name, *arguments, hooked=True, under=(), **options):
+        child = spawn(
+            [*under, *(HOOKED if hooked else []), *script("catalogue.py", name, *arguments)], **options
+        )
+        child.line("READY")
+        return child
+
+    return start

@@ -1,0 +1,100 @@
+"""Real training stacks: `make test-frameworks`."""
+
+import subprocess
+import sys
+
+import pytest
+from harness import HOOKED, JOBS, chief, diagnosed, python, script, snapshot_where, told, watching
+
+pytestmark = pytest.mark.frameworks
+LOADERS = ["lightning", "trainer", "accelerate", "stateful", "webdataset", "streaming"]
+WATCHED = ["tensorflow", "ray"]
+
+
+@pytest.fixture
+def start(spawn, tmp_path):
+    def launch(command):
+        environment = {
+            "TMPDIR": str(tmp_path),
+            "RAY_TMPDIR": "/tmp",
+            "HF_HOME": str(tmp_path),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        environment |= {"HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+        return watching(
+            spawn([*HOOKED, *command], env=environment, stdout=subprocess.DEVNULL, cwd=tmp_path).pid
+        )
+
+    return launch
+
+
+@pytest.mark.parametrize("name", LOADERS + WATCHED)
+def test_a_fed_job_is_healthy(start, name):
+    def settled(snapshot):
+        assert snapshot.state in ("starting", "healthy"), told(snapshot)
+        return chief(snapshot) and (chief(snapshot).window_s or 0) >= 12
+
+    with start(script("stacks.py", name, 0.002)) as feed:
+        snapshot = snapshot_where(feed, settled, 120)
+    assert snapshot.state == "healthy" and chief(snapshot).wait_fraction < 0.08
+
+
+@pytest.mark.parametrize("name", LOADERS + WATCHED)
+def test_a_starved_job_has_the_right_wait_share(start, name):
+    """100 ms of loading overlaps a 50 ms step, so the loop waits half the time, less the framework's own."""
+    with start(script("stacks.py", name, 0.025)) as feed:
+        diagnosed(feed, "too-few-workers" if name in LOADERS else "input-wait", 120)
+        loader = chief(snapshot_where(feed, lambda s: chief(s).window_s >= 12))
+    assert loader.batches_per_s == pytest.approx(10, rel=0.1)
+    assert loader.wait_fraction == pytest.approx(1 - 0.05 * loader.batches_per_s, abs=0.05)
+    if name in LOADERS:
+        assert loader.workers[0].fetch_ms.p50 == pytest.approx(100, rel=0.1) and loader.queue.capacity == 2
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        script("stacks.py", "lightning_ranks", 0.002),
+        [
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            "--multi_gpu",
+            "--num_processes=2",
+            "--main_process_port=29641",
+            JOBS / "stacks.py",
+            "accelerate",
+            0.002,
+        ],
+    ],
+    ids=["lightning", "accelerate launch"],
+)
+def test_a_launchers_ranks_are_one_job(start, command):
+    with start(command) as feed:
+        snapshot = snapshot_where(feed, lambda s: len(s.ranks) == 2 and s.state == "healthy", 150)
+    assert [(rank.rank, rank.hooked) for rank in snapshot.ranks] == [(0, True), (1, True)]
+    with watching(snapshot.ranks[1].pid) as feed:
+        assert len(feed.snapshot().ranks) == 2
+
+
+def test_torch_compile_gets_no_new_graph_breaks():
+    code = """
+import torch
+from torch._dynamo.utils import counters
+@torch.compile(backend="eager")
+def step(batches):
+    return next(batches).sin().sum()
+@torch.compile(backend="eager")
+def epoch(loader):
+    total = torch.zeros(())
+    for batch in loader:
+        total = total + batch.cos().sum()
+    return total
+for workers in (0, 1):
+    loader = torch.utils.data.DataLoader(torch.arange(12.0), 2, num_workers=workers)
+    batches = iter(loader)
+    print([step(batches).item() for _ in range(3)], epoch(loader).item())
+print(sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"], counters["frames"]["total"])
+"""
+    hooked = python(code)
+    assert hooked.stdout == python(code, hooked=False).stdout and "dltop" not in hooked.stderr

@@ -1,0 +1,139 @@
+"""Starts real jobs, and watches them until something is so."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from dltop.feed.local import LocalFeed
+from dltop.model.job import LiveJob
+
+ROOT = Path(__file__).parent.parent
+JOBS = ROOT / "tests" / "jobs"
+DLTOP = [sys.executable, "-m", "dltop"]
+HOOKED = [*DLTOP, "run", "--"]
+
+
+def until(condition, seconds=60, every=0.05, explain=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not so after {seconds} s: {explain()}"
+        time.sleep(every)
+    return result
+
+
+def run(command, env=None, status=0, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        env={**os.environ, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=170,
+        **options,
+    )
+    assert status is None or done.returncode == status, done.stdout[-2000:] + done.stderr[-3000:]
+    return done
+
+
+def dltop(*arguments, **options):
+    return run([*DLTOP, *arguments], **options)
+
+
+def dltop_json(*arguments, **options):
+    return json.loads(dltop(*arguments, "--json", **options).stdout)
+
+
+def refusal(*arguments, status=1, **options):
+    """The one line with which dltop turns the command down."""
+    (line,) = dltop(*arguments, status=status, **options).stderr.splitlines()
+    return line
+
+
+def python(code, *arguments, hooked=True, **options):
+    return run([*(HOOKED if hooked else []), sys.executable, "-c", code, *arguments], **options)
+
+
+def script(name, *arguments):
+    return [sys.executable, str(JOBS / name), *map(str, arguments)]
+
+
+class Child:
+    """A process in a group of its own, whose output can be awaited."""
+
+    def __init__(self, command, env=None, **options):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **options}
+        environment = {**os.environ, **(env or {})}
+        self.popen = subprocess.Popen(
+            list(map(str, command)), env=environment, bufsize=0, start_new_session=True, **options
+        )
+        self.pid = self.popen.pid
+
+    def line(self, prefix="", seconds=90, stream=None):
+        """The rest of the next line that starts with the prefix."""
+        stream, deadline = stream or self.popen.stdout, time.monotonic() + seconds
+        while select.select([stream], [], [], max(0, deadline - time.monotonic()))[0]:
+            line = stream.readline().decode()
+            assert line, f"it ended without printing {prefix!r}"
+            if line.startswith(prefix):
+                return line[len(prefix) :].strip()
+        raise AssertionError(f"it did not print {prefix!r} within {seconds} s")
+
+    def tell(self, line=""):
+        self.popen.stdin.write(f"{line}\n".encode())
+
+    def stop(self):
+        import psutil
+
+        family = []
+        if self.popen.poll() is None:  # torchrun gives each rank a session of its own
+            with suppress(psutil.Error):
+                family = psutil.Process(self.pid).children(recursive=True)
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        self.popen.wait()
+        for stream in filter(None, (self.popen.stdin, self.popen.stdout, self.popen.stderr)):
+            stream.close()
+
+
+def watching(pid, stall_after_s=None):
+    return closing(LocalFeed(LiveJob(pid, stall_after_s)))
+
+
+def told(snapshot):
+    return snapshot.state, [(finding.code, finding.summary, finding.frame) for finding in snapshot.findings]
+
+
+def snapshot_where(feed, condition, seconds=60):
+    def look():
+        look.last = feed.snapshot()
+        return look.last if condition(look.last) else None
+
+    return until(look, seconds, every=0.4, explain=lambda: told(look.last))
+
+
+def diagnosed(feed, code, seconds=60, function=None):
+    """The first finding, once it has this code and, if asked, a line in this function."""
+
+    def right(snapshot):
+        top = next(iter(snapshot.findings), None)
+        placed = function is None or (top and top.frame and top.frame.function.endswith(function))
+        return top and top.code == code and placed
+
+    return snapshot_where(feed, right, seconds).findings[0]
+
+
+def chief(snapshot):
+    return snapshot.ranks[0].chief_loader if snapshot.ranks else None
+
+
+def after_batches(feed, count):
+    return snapshot_where(feed, lambda snapshot: chief(snapshot) and (chief(snapshot).batches or 0) >= count)

@@ -1,0 +1,78 @@
+import pytest
+from harness import HOOKED, dltop_json, python, run, script
+
+
+@pytest.mark.parametrize("part", ["fork", "spawn", "forkserver"])
+def test_a_seeded_job_sees_the_same_with_and_without_the_hook(part):
+    plain, hooked = run(script("seeded.py", part)), run([*HOOKED, *script("seeded.py", part)])
+    assert hooked.stdout == plain.stdout
+    assert "dltop" not in hooked.stderr
+    loaders = dltop_json("report")["ranks"][0]["loaders"]
+    assert all(worker["batches"] for worker in loaders[0]["workers"] + loaders[-1]["workers"][:1])
+
+
+def test_instrument_imports_only_the_standard_library():
+    code = """
+import sys
+before = set(sys.modules)
+import dltop
+dltop.instrument()
+print(sorted(name for name in set(sys.modules) - before if name != "__future__"))
+list(dltop.watch(range(3)))
+print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    assert python(code, hooked=False).stdout.splitlines() == [
+        "['dltop', 'dltop.hook', 'dltop.hook.imports']",
+        "{'dltop'}",
+    ]
+
+
+def test_what_a_signal_handler_raises_inside_the_hook_reaches_the_job():
+    code = """
+import signal, sys
+from torch.utils.data import DataLoader
+from dltop.hook.loop_tap import LoopTap
+
+def on_alarm(*arguments):
+    raise TimeoutError
+
+def fire_inside(frame, event, argument):
+    if event == "call" and frame.f_code is LoopTap.got.__wrapped__.__code__:
+        sys.setprofile(None)
+        signal.raise_signal(number)
+
+signal.signal(signal.SIGALRM, on_alarm)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+batches = iter(DataLoader(range(10)))
+for number in (signal.SIGALRM, signal.SIGINT):
+    sys.setprofile(fire_inside)
+    try:
+        next(batches)
+    except (TimeoutError, KeyboardInterrupt) as error:
+        print(type(error).__name__)
+print(len(list(batches)))
+"""
+    done = python(code)
+    assert done.stdout.split() == ["TimeoutError", "KeyboardInterrupt", "8"]
+    assert "dltop" not in done.stderr
+    assert dltop_json("report")["ranks"][0]["loaders"][0]["batches"] == 8
+
+
+def test_forked_children_do_not_write_to_their_parents_file(runs):
+    code = """
+import os
+from torch.utils.data import DataLoader
+batches = iter(DataLoader(range(50)))
+next(batches)
+if os.fork() == 0:
+    list(batches), list(DataLoader(range(7)))
+    os._exit(0)
+os.wait()
+print(os.getpid())
+"""
+    pid = python(code).stdout.strip()
+    counts = {
+        path.name.split("-")[1] == pid: dltop_json("report", path)["ranks"][0]["loaders"][0]["batches"]
+        for path in runs.iterdir()
+    }
+    assert counts == {True: 1, False: 7}

@@ -1,0 +1,154 @@
+import re
+import sys
+
+import pytest
+import torch
+from harness import JOBS, chief, dltop_json, python, snapshot_where, watching
+
+PRELUDE = f"""
+import sys, time, torch, dltop
+sys.path.insert(0, {str(JOBS)!r})
+torch.multiprocessing.set_start_method("fork")
+from catalogue import *
+"""
+TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
+def loaders_after(code, hooked=True):
+    done = python(PRELUDE + code, hooked=hooked)
+    assert "dltop" not in done.stderr
+    report = dltop_json("report")
+    assert report["state"] == "finished"
+    return report["ranks"][0]["loaders"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_stage_of_a_batch_is_timed(workers):
+    (loader,) = loaders_after(f"""
+def slow_order():
+    for index in range(40):
+        time.sleep(0.005)
+        yield index
+def collate(samples):
+    time.sleep(0.04)
+    return {{"pixels": torch.zeros(1000), "names": [b"abcd"]}}
+dataset = Samples(lambda index: time.sleep(0.15 if index == 13 else 0.03))
+train(DataLoader(dataset, 2, sampler=slow_order(), num_workers={workers}, collate_fn=collate), epochs=1)
+""")
+    stages = loader["stage_ms"]
+    # Sleeps last at least as long as asked, and on a busy machine longer.
+    assert 60 <= stages["fetch"] < 120 and 40 <= stages["collate"] < stages["fetch"]
+    assert 7 <= stages["sampler"] < 40 and 20 <= stages["outside"] < 60
+    assert (loader["batches"], loader["batch_bytes"], loader["samples_per_batch"]) == (20, 4004, 2)
+    assert loader["slowest_samples"][0]["sample"] == 13
+    assert (stages["send"] is None, stages["receive"] is None) == (not workers,) * 2
+    assert all(worker["startup_s"] > 0 and worker["batches"] == 10 for worker in loader["workers"])
+
+
+def test_loaders_and_iterators_made_before_the_hook_are_covered():
+    running, built = loaders_after(
+        """
+running = iter(DataLoader(Samples(length=10), num_workers=2))
+next(running)
+built = DataLoader(range(6), num_workers=1)
+dltop.instrument()
+dltop.instrument()
+list(running), list(built)
+""",
+        hooked=False,
+    )
+    assert (running["batches"], running["fetch_ms"]["p50"], running["queue"]["ready"]) == (9, None, None)
+    assert (built["batches"], built["workers"][0]["batches"]) == (6, 6)
+
+
+def test_several_loaders_early_breaks_and_names():
+    loaders = loaders_after("""
+first = dltop.watch(DataLoader(Samples(), num_workers=2, persistent_workers=True), name="train")
+second, third = DataLoader(Samples(length=5)), DataLoader(Samples(length=3), None)
+assert type(first) is DataLoader
+for epoch in range(3):
+    list(zip(second, first)), list(third)
+""")
+    assert {x["name"]: (x["batches"], x["epoch"]) for x in loaders} == {
+        "train": (15, 3),
+        "Samples": (15, 3),
+        "Samples#2": (9, 3),
+    }
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="in_order came with torch 2.6")
+def test_unordered_batches_are_matched_with_their_fetches():
+    (loader,) = loaders_after("""
+dataset = Samples(lambda index: time.sleep(0.5 if index == 8 else 0.001), 60)
+list(DataLoader(dataset, num_workers=2, in_order=False))
+""")
+    assert sum(loader["fetch_histogram"]["counts"]) == 59  # the run's first batch is left out
+    assert loader["fetch_ms"]["p99"] >= 500
+
+
+def test_the_file_stays_the_same_size():
+    code = """
+import os
+from dltop.hook import run
+def epochs(count):
+    for epoch in range(count):
+        list(DataLoader(range(2)))
+        if epoch % 100 == 0:
+            list(DataLoader(range(2), num_workers=2))
+def kinds(first):
+    for size in range(first, first + 40):
+        list(DataLoader(range(2), size))
+def state():
+    return os.path.getsize(run.current().file.path)
+epochs(1); before = state(); epochs(2000); print(state() == before)
+kinds(2); before = state(), len(os.listdir("/proc/self/fd")); kinds(50)
+print(state() == before[0], len(os.listdir("/proc/self/fd")) <= before[1])
+"""
+    assert python(PRELUDE + code).stdout.split() == ["True"] * 3
+    assert {
+        loader["settings"]["batch_size"] for loader in dltop_json("report")["ranks"][0]["loaders"]
+    } == set(range(74, 90))
+
+
+@pytest.mark.parametrize(
+    ("loader", "sample", "text"),
+    [
+        ("DataLoader(Subset(Subset(stuck, np.arange(70, 90)), [9, 8, 7, 6]), 4, num_workers=1)", 77, None),
+        ("DataLoader(Subset(stuck, torch.arange(75, 90)), None)", 77, None),
+        ("DataLoader(stuck, 2, sampler=np.arange(70, 90))", 77, None),
+        (
+            "DataLoader(Samples(read_pipe, only=('a', 2)), 2, sampler=['x', ('a', 2)], num_workers=1)",
+            None,
+            "('a', 2)",
+        ),
+        pytest.param(
+            "DataLoader(Subset(Whole(), range(5, 50)), 3, num_workers=1)",
+            None,
+            "[5, 6, 7]",
+            marks=pytest.mark.skipif(TORCH < (2, 1), reason="Subset passes batches on from torch 2.1"),
+        ),
+        ("DataLoader(Stream(), 4, num_workers=1)", None, "item 9"),
+    ],
+)
+def test_the_sample_in_flight_is_named(spawn, loader, sample, text):
+
+    code = f"""
+dltop.instrument()
+stuck = Samples(read_pipe, only=CULPRIT)
+class Whole(Samples):
+    def __getitems__(self, indices):
+        read_pipe(indices)
+class Stream(IterableDataset):
+    def __iter__(self):
+        yield from range(9)
+        read_pipe(9)
+train({loader})
+"""
+    child = spawn([sys.executable, "-c", PRELUDE + code])
+    child.line("READY")
+    with watching(child.pid) as feed:
+        stuck = snapshot_where(
+            feed, lambda s: chief(s) and any(w.frame for w in chief(s).fetchers if w.phase == "fetching")
+        )
+    (worker,) = chief(stuck).fetchers
+    assert (worker.sample, worker.sample_text, worker.frame.function) == (sample, text, "read_pipe")

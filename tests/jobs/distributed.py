@@ -1,0 +1,41 @@
+"""Two ranks over gloo: `distributed.py FAULT`, under torchrun or, with `spawn FOLDER` after it, by itself."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from catalogue import CULPRIT, Samples, read_pipe, upload_metrics, wait_for_store
+from torch.utils.data import DataLoader
+
+
+def work(rank, fault, store=None):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    place = {"init_method": f"file://{store}/store", "rank": rank, "world_size": 2} if store else {}
+    dist.init_process_group("gloo", **place)
+    faulty = fault if rank == 1 else None
+    datasets = {
+        "slow": Samples(wait_for_store),
+        "hang": Samples(read_pipe, only=CULPRIT),
+        "uneven": Samples(length=80),
+    }
+    loader = DataLoader(datasets.get(faulty, Samples()), 4, num_workers=1)
+    os.write(1, f"READY {os.getpid()}\n".encode())
+    for batch in loader:
+        if faulty == "logger":
+            upload_metrics(batch)
+        if faulty == "restart" and CULPRIT * 4 in batch and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            raise RuntimeError("the first attempt fails")
+        time.sleep(0.015)
+        if fault != "restart":
+            dist.all_reduce(torch.ones(1))
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    if sys.argv[2:]:
+        torch.multiprocessing.spawn(work, (sys.argv[1], sys.argv[3]), nprocs=2)
+    else:
+        work(int(os.environ["RANK"]), sys.argv[1])

@@ -1,0 +1,65 @@
+"""Jobs on the fake CUDA device: `fake_gpu.py NAME`."""
+
+import sys
+import time
+
+import fake_cuda
+import torch
+from catalogue import Samples, train
+from fake_cuda import device, launch, synchronize
+from torch.utils.data import DataLoader
+
+
+def slow_loader(batches, workers=0):
+    return DataLoader(Samples(lambda index: time.sleep(0.03), batches), num_workers=workers)
+
+
+def exposed(batches="40", workers="0"):
+    train(slow_loader(int(batches), int(workers)), lambda batch: (launch(0.03), synchronize()), epochs=1)
+
+
+def hidden():
+    train(slow_loader(40), lambda batch: (synchronize(), launch(0.2 if batch < 1 else 0.08)), epochs=1)
+
+
+def capturing():
+    def step(batch):
+        device.capturing = 5 <= batch < 10
+
+    train(slow_loader(20), step, epochs=1)
+
+
+def no_context():
+    device.has_context = False
+    train(slow_loader(5), epochs=1)
+
+
+def side_stream():
+    device.stream = 7
+    train(slow_loader(5), epochs=1)
+
+
+def pinning(workers):
+    fake_cuda.install_pinning(0.02)
+    train(
+        DataLoader(
+            Samples(length=20),
+            num_workers=int(workers),
+            pin_memory=True,
+            multiprocessing_context="fork" if int(workers) else None,
+        ),
+        epochs=1,
+    )
+
+
+def unpinned():
+    train(
+        DataLoader(Samples(), num_workers=1, collate_fn=lambda s: torch.zeros(2 << 20)),
+        lambda batch: (launch(0.2), synchronize()),
+    )
+
+
+if sys.argv[1] != "pinning":
+    fake_cuda.install()
+globals()[sys.argv[1]](*sys.argv[2:])
+print("EVENTS", device.events, "VIOLATIONS", len(device.violations))

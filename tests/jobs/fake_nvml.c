@@ -1,0 +1,36 @@
+/* Two GPUs behind NVML's C interface. FAKE_NVML=hang or crash makes a query do that. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3 };
+static int is(const char *mode) { return getenv("FAKE_NVML") && !strcmp(getenv("FAKE_NVML"), mode); }
+
+int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { *device = index + 1; return SUCCESS; }
+int nvmlDeviceGetName(long device, char *name, unsigned size) { snprintf(name, size, "Fake %ld", device - 1); return SUCCESS; }
+
+int nvmlDeviceGetUUID(long device, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-%s-2222-3333-4444-555555555555", device == 2 ? "11111111" : "00000000");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(long device, unsigned *rates) {
+    if (is("hang")) pause();
+    if (is("crash")) abort();
+    rates[0] = 40 * device;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(long device, unsigned long long *bytes) {
+    bytes[0] = 80ULL << 30;
+    bytes[2] = (unsigned long long)device << 30;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetPowerUsage(long device, unsigned *milliwatts) {
+    *milliwatts = 92000;
+    return is("mig") ? NOT_SUPPORTED : SUCCESS;
+}

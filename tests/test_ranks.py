@@ -1,0 +1,107 @@
+"""Jobs of several ranks, under real launchers."""
+
+import os
+import signal
+import sys
+
+import pytest
+from harness import HOOKED, JOBS, diagnosed, dltop, dltop_json, script, snapshot_where, watching
+
+from dltop.record.ranks import place_from
+
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+
+
+def torchrun(spawn, fault, *options, hooked=True):
+    child = spawn([*(HOOKED if hooked else []), *TORCHRUN, *options, JOBS / "distributed.py", fault])
+    child.ranks = [int(child.line("READY")) for _ in range(2)]
+    return child
+
+
+def test_a_straggler_is_named_from_the_pid_of_launcher_rank_or_worker(spawn):
+    child = torchrun(spawn, "slow")
+    with watching(child.pid) as feed:
+        assert diagnosed(feed, "rank-straggler").rank == 1
+        snapshot = snapshot_where(
+            feed, lambda s: [f.code for f in s.findings] == ["rank-straggler", "too-few-workers"]
+        )
+    assert [rank.state for rank in snapshot.ranks] == ["healthy", "slow"]
+    for pid in (child.ranks[0], snapshot.ranks[1].loaders[0].workers[0].pid):
+        with watching(pid) as feed:
+            assert sorted(rank.pid for rank in feed.snapshot().ranks) == sorted(child.ranks)
+    child.stop()
+    assert [rank["rank"] for rank in dltop_json("report", "--pid", child.pid)["ranks"]] == [0, 1]
+
+
+def test_uneven_batches_under_mp_spawn(spawn, tmp_path):
+    child = spawn([*HOOKED, *script("distributed.py", "uneven", "spawn", tmp_path)])
+    child.line("READY")
+    with watching(child.pid) as feed:
+        assert "rank 1: 20, rank 0: 21 so far" in diagnosed(feed, "rank-mismatch").summary
+
+
+@pytest.mark.parametrize("hooked", [True, False], ids=["hook", "no hook"])
+@pytest.mark.parametrize(("fault", "code"), [("hang", "worker-blocked"), ("logger", "main-stalled")])
+def test_a_rank_that_only_waits_for_a_hung_one_is_not_blamed(spawn, fault, code, hooked):
+    child = torchrun(spawn, fault, hooked=hooked)
+    with watching(child.pid) as feed:
+        diagnosed(feed, code)
+        snapshot = snapshot_where(
+            feed, lambda s: s.ranks[0].main.in_collective and s.ranks[0].main.quiet_s > 22
+        )
+    assert [(finding.code, finding.rank) for finding in snapshot.findings] == [(code, 1)]
+    if hooked and fault == "logger":
+        stacks = dltop("dump", "--pid", child.pid).stdout
+        assert stacks.index("rank 1 main process") < stacks.index("2 processes with the same stack")
+
+
+def test_an_elastic_restart_is_followed(spawn):
+    child = torchrun(spawn, "restart", "--max-restarts=1")
+    with watching(child.pid) as feed:
+        snapshot_where(
+            feed, lambda s: sorted(rank.pid for rank in s.ranks if rank.hooked) == sorted(child.ranks)
+        )
+        again = sorted(int(child.line("READY")) for _ in range(2))
+        snapshot_where(feed, lambda s: sorted(rank.pid for rank in s.ranks) == again and s.state == "healthy")
+        os.kill(again[0], signal.SIGKILL)
+        snapshot_where(feed, lambda s: s.state == "crashed" and [f.pid for f in s.findings] == [again[0]])
+
+
+def test_ranks_that_slurm_started_are_one_job(job):
+    variables = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
+    tasks = [job("steady", 1, env={**variables, "SLURM_PROCID": str(rank)}) for rank in (0, 1)]
+    job("steady", 0, env={**variables, "SLURM_STEP_ID": "1", "SLURM_PROCID": "1"})
+    with watching(tasks[1].pid) as feed:
+        snapshot = snapshot_where(feed, lambda s: s.state == "healthy")
+    assert [(rank.rank, rank.pid) for rank in snapshot.ranks] == [(0, tasks[0].pid), (1, tasks[1].pid)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "world"),
+    [
+        ({}, 0, 1),
+        ({"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, 5, 8),
+        (
+            {
+                "LOCAL_RANK": "1",
+                "NODE_RANK": "0",
+                "WORLD_SIZE": "2",
+                "SLURM_PROCID": "0",
+                "SLURM_NTASKS": "1",
+            },
+            1,
+            2,
+        ),
+        ({"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}, 3, 4),
+        ({"RANK": "-1", "WORLD_SIZE": "many"}, 0, 1),
+    ],
+)
+def test_a_launchers_variables(variables, rank, world):
+    assert place_from(variables)[:2] == (rank, world)

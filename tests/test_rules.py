@@ -1,0 +1,219 @@
+"""Each rule on the evidence that should, and should not, set it off."""
+
+from pathlib import Path
+
+import pytest
+from snapshots import GIB, LINE, MIB, judged, loader, rank, starved, worker
+
+from dltop.diagnose.finding import STATE_OF
+from dltop.diagnose.history import remember
+from dltop.model import stalls
+from dltop.model.series import Growth
+from dltop.model.snapshot import (
+    Advice,
+    BlockedOn,
+    EpochCount,
+    Failure,
+    Gpu,
+    GpuIdle,
+    Outliers,
+    Queue,
+    Restarts,
+    SlowSample,
+    Stages,
+    Trend,
+    WholeRun,
+)
+
+WAITING = {"phase": "waiting", "for_s": 9.0}
+SILENT = {"for_s": 25.0, "quiet_s": 25.0, "idle_s": 25.0, "cpu_percent": 0.0, "blocked_on": BlockedOn("lock")}
+IN_COLLECTIVE = {**SILENT, "in_collective": True}
+NO_CORES = {"free": 0.1, "idle_on_machine": 0.1, "used": 15.5}
+BURNING = {"runnable_fraction": 0.98}
+GROWING, FLAT = Trend(5 * MIB, 200 * MIB, 40, True), Trend(0, 0, 40, False)
+
+
+def stuck(state, **facts):
+    return loader(workers=(worker(0), worker(1, state=state, for_s=9.0, frame=LINE, **facts)), **WAITING)
+
+
+def peer(number, *loaders, **facts):
+    return rank(*loaders, number=number, world_size=2, **facts)
+
+
+CASES = {
+    "worker-blocked": [rank(stuck("blocked"))],
+    "worker-spinning": [rank(stuck("spinning"))],
+    "worker-stopped": [rank(stuck("stopped"))],
+    "batch-lost": [rank(loader(each={"state": "idle", "for_s": 9.0}, queue=Queue(4, 4, None, 1), **WAITING))],
+    "main-stalled": [rank(main=SILENT)],
+    "rank-mismatch": [
+        peer(0, loader(epoch_counts=(EpochCount(1, 41, False),)), main=IN_COLLECTIVE),
+        peer(1, loader(epoch_counts=(EpochCount(1, 40, True),)), main=IN_COLLECTIVE),
+    ],
+    "worker-died": [rank(loader(failure=Failure("died", 2, worker=1, exit_code=-9), **WAITING))],
+    "worker-error": [rank(loader(failure=Failure("error", 2, worker=1, exception="KeyError")))],
+    "job-died": [rank(status="died")],
+    "too-few-workers": [rank(starved())],
+    "cpu-saturated": [rank(starved(BURNING), cpu=NO_CORES)],
+    "cpu-restricted": [
+        rank(starved(BURNING), cpu={"usable": 2, "quota": 2.0, "throttled_fraction": 0.9, "free": 0.0})
+    ],
+    "thread-oversubscription": [rank(starved({**BURNING, "active_threads": 16}), cpu=NO_CORES)],
+    "slow-storage": [rank(starved({"disk_wait_fraction": 0.8}))],
+    "slow-sample": [rank(starved(outliers=Outliers(2, 0.9, 3, SlowSample(213, 4000, 1))))],
+    "slow-collate": [rank(starved(BURNING, stage_ms=Stages(0.1, 5, 95, 1, 1, None, 30, 20)), cpu=NO_CORES)],
+    "slow-sampler": [rank(starved(stage_ms=Stages(28, 5, 1, 1, 1, None, 30, 20)))],
+    "slow-handoff": [rank(starved({"busy_fraction": 0.1}, stage_ms=Stages(0.1, 5, 1, 20, 28, None, 30, 20)))],
+    "worker-startup": [rank(starved(restarts=Restarts(3, 2, 3, 0.9)))],
+    "idle-workers": [
+        rank(
+            starved(workers=(worker(0), worker(1, state="no data", batches=0)), settings={"kind": "iterable"})
+        )
+    ],
+    "input-wait": [rank(starved({"busy_fraction": 0.2}))],
+    "rank-straggler": [peer(0), peer(1, starved())],
+    "copy-on-read": [rank(loader(each={"uss_trend": GROWING, "rss_trend": FLAT}))],
+    "worker-leak": [
+        rank(loader(each={"uss_trend": GROWING, "rss_trend": GROWING}), memory={"used_bytes": 63 * GIB})
+    ],
+    "batches-retained": [
+        rank(memory={"shared_tensor_trend": Trend(10, 300, 30, True), "shared_tensors": 300})
+    ],
+    "memory-pressure": [rank(memory={"used_bytes": 63 * GIB})],
+    "shm-pressure": [rank(memory={"shm_used_bytes": 30 * GIB})],
+    "too-many-workers": [rank(loader(16))],
+    "unpinned-memory": [rank(loader(gpu_idle=GpuIdle(0, 0, 0), batch_bytes=64 * MIB))],
+}
+
+
+@pytest.mark.parametrize("code", STATE_OF)
+def test_each_cause_is_found_alone_and_is_documented(code):
+    snapshot = judged(*CASES[code])
+    own_cause = ["too-few-workers"] if code == "rank-straggler" else []
+    assert [finding.code for finding in snapshot.findings] == [code, *own_cause]
+    assert snapshot.state == STATE_OF[code]
+    assert f"### `{code}`" in (Path(__file__).parent.parent / "docs" / "findings.md").read_text()
+
+
+VALIDATION = starved(name="val", batches=40, run=WholeRun(5, 8, 0.8))
+SOUND = {
+    "nothing odd": [rank()],
+    "a wait that the GPU's queue hides": [rank(starved(gpu_idle=GpuIdle(0.02, 0.02, 0.1)))],
+    "a short, starved validation": [rank(loader(), VALIDATION)],
+    "one restart in a long epoch": [
+        rank(starved(long_wait_fraction=0.05, restarts=Restarts(1, 6, 900, 0.95)))
+    ],
+    "a prefetching thread that waits": [rank(starved(background=True))],
+    "a long step that uses the CPU": [rank(main={"for_s": 300.0})],
+    "a long step on the GPU": [rank(main=SILENT, gpu=Gpu(utilization_percent=99))],
+    "waiting for compile workers": [rank(main=SILENT, helpers_cpu_percent=400.0)],
+    "a sleep of some seconds": [rank(main={**SILENT, "blocked_on": BlockedOn("sleep", timed=True)})],
+    "a silence that this job has had before": [rank(main=SILENT, longest_quiet_s=15.0)],
+    "a slow fetch that nobody waits for": [rank(stuck("blocked")._replace(phase="outside"))],
+    "an error that the job got over": [rank(loader(failure=Failure("error", 40, batches_since=300)))],
+    "growth that is still young": [rank(loader(each={"rss_trend": GROWING._replace(span_s=20)}))],
+    "a barrier while rank 0 checkpoints": [peer(0, main={"for_s": 60.0}), peer(1, main=IN_COLLECTIVE)],
+    "a rank that has joined while another trains on": [
+        peer(0, loader(epoch_counts=(EpochCount(1, 90, False),))),
+        peer(1, loader(epoch_counts=(EpochCount(1, 40, True),)), main=IN_COLLECTIVE),
+    ],
+}
+
+
+@pytest.mark.parametrize("situation", SOUND)
+def test_what_is_no_alarm(situation):
+    assert judged(*SOUND[situation]).state == "healthy"
+
+
+def test_it_is_too_early_to_tell_at_first():
+    assert (
+        judged(rank(starved(window_s=3.0))).state
+        == judged(rank(loader(window_s=0.0, batches=0))).state
+        == "starting"
+    )
+
+
+def test_more_workers_are_never_advised_without_cores_or_with_idle_workers():
+    advice = Advice(8, 2, True, False, 30, 3.0)
+    assert "num_workers=8: predicted 30.0 batches/s" in judged(rank(starved(advice=advice))).findings[0].fix
+    for each in ({}, BURNING):
+        assert (
+            "num_workers"
+            not in judged(rank(starved(each, advice=advice), cpu={**NO_CORES, "used": 1.0})).findings[0].fix
+        )
+    assert "num_workers" not in judged(*CASES["input-wait"]).findings[0].fix
+
+
+def test_fork_is_suspected_only_of_forked_workers():
+    forked = stuck("blocked", blocked_on=BlockedOn("lock"))
+    spawned = forked._replace(settings=forked.settings._replace(start_method="spawn"))
+    assert ["fork" in judged(rank(each)).findings[0].fix for each in (forked, spawned)] == [True, False]
+
+
+def test_ranks_that_all_starve_alike_have_no_straggler():
+    assert {finding.code for finding in judged(peer(0, starved()), peer(1, starved())).findings} == {
+        "too-few-workers"
+    }
+
+
+def test_a_leak_says_when_the_limit_is_reached():
+    assert (
+        "by 10 MiB/s; at this rate the cgroup's 64 GiB is full in 102 s"
+        in judged(*CASES["worker-leak"]).findings[0].summary
+    )
+
+
+def test_findings_are_remembered_with_their_times():
+    earlier = ()
+    for time, ranks in (
+        (100, CASES["slow-sample"]),
+        (110, CASES["slow-sample"]),
+        (120, ()),
+        (200, CASES["slow-sample"]),
+    ):
+        earlier = remember(earlier, judged(*ranks, time=time))
+    assert [episode[:2] for episode in earlier] == [(100, 110), (200, 200)]
+
+
+@pytest.mark.parametrize(
+    ("facts", "limit_s", "state"),
+    [
+        ({"for_s": 6}, 5, "blocked"),
+        ({"for_s": 6}, 30, "fetching"),
+        ({"for_s": 6, "runnable_fraction": 1.0, "cpu_percent": 30}, 5, "spinning"),
+        ({"for_s": 6, "read_bytes_per_s": 50 * MIB}, 5, "fetching"),
+        ({"for_s": 20}, None, "fetching"),
+        ({"for_s": 8, "quiet_s": 8, "cpu_percent": 0}, None, "blocked"),
+        (
+            {"for_s": 8, "quiet_s": 8, "cpu_percent": 0, "blocked_on": BlockedOn("sleep", timed=True)},
+            None,
+            "fetching",
+        ),
+    ],
+)
+def test_when_a_fetch_counts_as_stalled(facts, limit_s, state):
+    assert stalls.judge(worker(**facts), 0, limit_s, None).state == state
+
+
+def test_the_threshold_follows_the_jobs_own_latencies():
+    assert [
+        stalls.threshold_s(longest, usual) for longest, usual in ((0.2, 0.1), (8, 4), (3600, 1), (90, 80))
+    ] == [5, 24, 120, 240]
+
+
+@pytest.mark.parametrize(
+    ("level", "steady"),
+    [
+        (lambda t: t, True),
+        (lambda t: min(t, 25), False),
+        (lambda t: min(t, 33), False),
+        (lambda t: t > 20, False),
+        (lambda t: t % 9, False),
+    ],
+)
+def test_only_growth_that_goes_on_is_steady(level, steady):
+    growth = Growth()
+    for second in range(41):
+        growth.add(second, level(second) * MIB)
+    assert growth.trend.steady == steady

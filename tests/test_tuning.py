@@ -1,0 +1,167 @@
+"""The replay against cases whose answer is known, and `tune` and `bench` on real jobs."""
+
+import csv
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+from harness import (
+    DLTOP,
+    HOOKED,
+    JOBS,
+    after_batches,
+    dltop,
+    dltop_json,
+    python,
+    refusal,
+    run,
+    script,
+    watching,
+)
+
+from dltop.tune.simulate import Setting, simulate
+from dltop.tune.workload import Step, Work, Workload
+
+NOTHING = Work(0, 0)
+QUICKLY = ["--seconds", "0.5", "--warmup", "0.1", "--repeats", "1"]
+
+
+def speed(fetches, step_s, workers, cores=64, prefetch=2, in_order=True, persistent=False, **more):
+    load = Workload(
+        tuple(fetches), (Step(Work(0, step_s), 0),), 0, NOTHING, 0, 0, 0, None, 0, NOTHING, 0, 0, None
+    )
+    return simulate(
+        load._replace(**more), Setting(workers, prefetch, in_order, persistent), cores
+    ).batches_per_s
+
+
+def test_waiting_scales_with_workers_until_the_step_is_the_limit():
+    assert [speed([Work(0, 0.1)] * 20, 0.02, n, cores=1) for n in (0, 1, 4, 16)] == pytest.approx(
+        [1 / 0.12, 10, 40, 50], rel=0.02
+    )
+
+
+def test_cpu_work_stops_scaling_at_the_cores():
+    assert [speed([Work(0.1, 0)] * 20, 0.001, n, cores=2) for n in (1, 2, 8)] == pytest.approx(
+        [10, 20, 20], rel=0.03
+    )
+
+
+def test_serial_costs_and_shards_cap_the_speed():
+    fetches = [Work(0, 0.1)] * 20
+    assert speed(fetches, 0.01, 32, receive=Work(0.04, 0)) == pytest.approx(20, rel=0.02)
+    assert speed(fetches, 0.01, 32, pin=0.04) == pytest.approx(25, rel=0.02)
+    assert speed(fetches, 0.01, 32, usable_workers=1) == pytest.approx(10, rel=0.02)
+
+
+def test_a_heavy_tail_is_helped_by_prefetch_and_by_giving_up_the_order():
+    fetches = [Work(0, 0.01)] * 49 + [Work(0, 1)]
+    ordered = speed(fetches, 0.01, 4)
+    assert speed(fetches, 0.01, 4, prefetch=32) > 1.4 * ordered < speed(fetches, 0.01, 4, in_order=False)
+
+
+def test_persistent_workers_save_each_epochs_start():
+    short = {"epoch_batches": 10, "worker_start": Work(0, 1)}
+    assert [
+        speed([NOTHING] * 20, 0.1, 2, persistent=kept, **short) for kept in (False, True)
+    ] == pytest.approx([5, 10], rel=0.01)
+
+
+@pytest.mark.alone
+def test_a_finished_run_without_workers_predicts_a_rerun_with_them():
+    run([*HOOKED, *script("catalogue.py", "latency_bound", 0, 30)])
+    tuning = dltop_json(
+        "tune", "--pid", dltop_json("report")["ranks"][0]["pid"], "--workers", "2,4", "--prefetch", "2,8"
+    )
+    predicted = {
+        (p["num_workers"], p["prefetch_factor"], p["in_order"]): p["batches_per_s"]
+        for p in tuning["predictions"]
+        if not p["persistent_workers"]
+    }
+    assert len(predicted) == 8 and tuning["recommended"]["num_workers"] == 4
+    run([*HOOKED, *script("catalogue.py", "latency_bound", 2, 100)])
+    assert predicted[2, 2, True] == pytest.approx(
+        dltop_json("report")["ranks"][0]["loaders"][0]["run"]["batches_per_s"], rel=0.15
+    )
+
+
+def test_it_says_when_fewer_workers_would_do_and_when_it_cannot_tell(job):
+    child = job("steady", 4)
+    with watching(child.pid) as feed:
+        after_batches(feed, 150)
+    assert "Fewer workers would do" in dltop("tune", "--pid", child.pid).stdout
+    assert "the job has Samples" in refusal("tune", "--pid", child.pid, "--loader", "val")
+    assert "no batch timings" in refusal("tune", "--pid", job("steady", hooked=False).pid)
+    short = python("import os, torch; list(torch.utils.data.DataLoader(range(5))); print(os.getpid())")
+    assert "too little data" in refusal("tune", "--pid", short.stdout.strip())
+
+
+@pytest.mark.alone
+def test_bench_measures_each_setting_and_names_the_hot_line():
+    report = dltop_json(
+        "bench",
+        f"{JOBS}/targets.py:dataset",
+        "--workers",
+        "0,2",
+        "--batch-size",
+        "4",
+        "--delay-ms",
+        "4",
+        *QUICKLY,
+    )
+    inline, two = report["results"]
+    assert inline["samples_per_s"] == pytest.approx(1 / 0.0083, rel=0.15)
+    assert two["samples_per_s"] == pytest.approx(2 * inline["samples_per_s"], rel=0.15)
+    assert two["fetch_p50_ms"] >= 32 and two["first_batch_s"] > 0.032 and two["peak_memory_bytes"] > 50 << 20
+    assert report["recommended"] == two and report["hot_lines"][0]["frame"]["function"] == "resize"
+
+
+def test_bench_diagnoses_settings_that_hang_or_crash_and_goes_on():
+    done = dltop("bench", "targets:fragile", "--workers", "1,2,3,4", "--csv", *QUICKLY, cwd=JOBS)
+    rows = list(csv.DictReader(done.stdout.splitlines()))
+    assert [bool(row["samples_per_s"]) for row in rows] == [True, False, False, True]
+    assert (
+        "worker-blocked" in rows[1]["problem"]
+        and "read_pipe" in rows[1]["problem"]
+        and "SIGABRT" in rows[2]["problem"]
+    )
+
+
+def test_ctrl_c_prints_what_bench_has_and_leaves_no_process(spawn):
+    command = [
+        *DLTOP,
+        "bench",
+        f"{JOBS}/targets.py:make_loader",
+        "--workers",
+        "1,2,3",
+        "--step-ms",
+        "20",
+        "--json",
+        "--ascii",
+        *QUICKLY,
+    ]
+    child = spawn(command, stderr=subprocess.PIPE)
+    child.line("#" * 10, stream=child.popen.stderr)
+    family = []
+    while len(family) < 3:
+        family = psutil.Process(child.pid).children(recursive=True)
+    child.popen.send_signal(signal.SIGINT)
+    report = json.loads(child.line("{").join(["{", ""]))
+    assert child.popen.wait() == 130 and report["interrupted"]
+    assert [(r["batch_size"], r["batches_per_s"] <= 50) for r in report["results"]] == [(5, True)]
+    _, alive = psutil.wait_procs(family, 20)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("targets.py:missing", "has no name missing"),
+        ("targets.py:number", "not a Dataset"),
+        ("gone.py:x", "no Python file"),
+    ],
+)
+def test_a_target_that_cannot_be_loaded_gets_one_line(target, words):
+    assert words in dltop("bench", target, status=1, cwd=JOBS).stderr.splitlines()[-1]
