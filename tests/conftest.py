@@ -16,7 +16,8 @@ def runs(tmp_path, monkeypatch):
     """The folder of this test's run files."""
     monkeypatch.setenv("DLTOP_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("PYTHONWARNINGS", "ignore:This DataLoader will create")
-    for name in ("DLTOP", "NO_COLOR", "COLUMNS", "LINES"):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    for name in ("DLTOP", "NO_COLOR", "COLUMNS", "LINES", "PYTHONDONTWRITEBYTECODE"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path / "runs"
 

@@ -35,6 +35,7 @@ def run(command, env=None, status=0, **options):
         capture_output=True,
         text=True,
         timeout=170,
+        start_new_session=True,  # the scheduler shares the cores out by session
         **options,
     )
     assert status is None or done.returncode == status, done.stdout[-2000:] + done.stderr[-3000:]
@@ -69,6 +70,8 @@ class Child:
     def __init__(self, command, env=None, **options):
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **options}
         environment = {**os.environ, **(env or {})}
+        # If pytest itself is killed, its jobs go too.
+        command = ["setpriv", "--pdeathsig", "TERM", *command]
         self.popen = subprocess.Popen(
             list(map(str, command)), env=environment, bufsize=0, start_new_session=True, **options
         )

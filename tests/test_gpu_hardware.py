@@ -10,6 +10,7 @@ PRELUDE = f"""
 import sys
 sys.path.insert(0, {str(JOBS)!r})
 from catalogue import *
+from torch.utils.data import DataLoader
 def kernel_seconds(cycles):
     torch.cuda.synchronize(); began = time.monotonic(); torch.cuda._sleep(cycles); torch.cuda.synchronize()
     return time.monotonic() - began

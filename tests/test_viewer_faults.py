@@ -37,7 +37,7 @@ from dltop.probes import procfs
 WITHOUT_PTRACE = """
 import ctypes, os, platform, struct, sys
 calls = {"x86_64": (101, 310), "aarch64": (117, 270)}[platform.machine()]
-rules = [(0x20, 0, 0, 0), (0x15, 2, 0, calls[0]), (0x15, 1, 0, calls[1]), (6, 0, 0, 0x7FFF0000), (6, 0, 0, 0x50001)]
+rules = [(0x20, 0, 0, 0), (0x15, 2, 0, calls[0]), (0x15, 1, 0, calls[1]), (6, 0, 0, 0x7FFF0000), (6, 0, 0, 0x5000D)]
 program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
 prctl = ctypes.CDLL(None).prctl
 assert prctl(38, 1, 0, 0, 0) == 0 == prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(program)), 0, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltop.diagnose.starvation import cpu_demand, hot_code, slow, working
+from dltop.diagnose.starvation import cpu_demand, fetch_bound, hot_code, slow, working
 from dltop.model import units
 from dltop.model.snapshot import Finding, Loader, Rank
 
@@ -35,7 +35,7 @@ def _wants_cpu(rank: Rank, loader: Loader) -> bool:
 def thread_oversubscription(rank: Rank, loader: Loader) -> Finding | None:
     counts = [worker.active_threads for worker in loader.workers if worker.active_threads]
     usable = rank.cpu.usable
-    if not counts or not usable:
+    if not counts or not usable or not fetch_bound(loader):
         return None
     each = sum(counts) / len(counts)
     # A pool of threads that wait on the network competes for nothing.

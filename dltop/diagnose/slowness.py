@@ -9,6 +9,7 @@ from dltop.diagnose.finding import found
 from dltop.diagnose.starvation import (
     STARVED_SHARE,
     busy_share,
+    fetch_bound,
     hot_code,
     lost_share,
     matters,
@@ -23,7 +24,6 @@ from dltop.model.snapshot import Finding, Loader, Rank
 MOST = 0.5
 COSTLY_RESTART_SHARE = 0.15  # of an epoch
 PIN_THREAD_FULL = 0.8
-BUSY_WORKERS = 0.6
 DISK_WAIT_SHARE = 0.4
 IDLE_WORKER_SHARE = 0.25  # of the busiest worker's batches
 MANY_TENSORS = 16
@@ -137,7 +137,7 @@ def slow_sample(rank: Rank, loader: Loader) -> Finding | None:
 
 def slow_collate(rank: Rank, loader: Loader) -> Finding | None:
     fetch_ms, collate_ms = loader.stage_ms.fetch, loader.stage_ms.collate
-    if fetch_ms is None or not collate_ms or collate_ms <= fetch_ms or not _fetch_bound(loader):
+    if fetch_ms is None or not collate_ms or collate_ms <= fetch_ms or not fetch_bound(loader):
         return None
     because = f"collate_fn takes {units.milliseconds(collate_ms)} a batch, against {units.milliseconds(fetch_ms)} to fetch it"
     fix = f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one preallocated tensor, with no Python loop over elements."
@@ -159,13 +159,9 @@ def slow_storage(rank: Rank, loader: Loader) -> Finding | None:
     )
 
 
-def _fetch_bound(loader: Loader) -> bool:
-    return loader.inline is not None or (not loader.estimated and busy_share(loader) >= BUSY_WORKERS)
-
-
 def too_few_workers(rank: Rank, loader: Loader) -> Finding | None:
     stages, count = loader.stage_ms, len(loader.workers)
-    if not _fetch_bound(loader) or stages.fetch is None or rank.cpu.free is None:
+    if not fetch_bound(loader) or stages.fetch is None or rank.cpu.free is None:
         return None
     work_ms = stages.fetch + (stages.collate or 0)
     if count:
@@ -202,7 +198,7 @@ def input_wait(rank: Rank, loader: Loader) -> Finding:
         return slow(
             "input-wait", rank, loader, because, "If this goes on, dltop will name the worker.", hot=False
         )
-    if rank.observed_s < OBSERVED_ENOUGH_S or _fetch_bound(loader):
+    if rank.observed_s < OBSERVED_ENOUGH_S or fetch_bound(loader):
         return slow("input-wait", rank, loader, "", "Looking for the cause.")
     because = (
         f"the workers are only {units.percent(busy_share(loader))} busy, so batches come or go in bursts"

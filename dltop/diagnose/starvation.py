@@ -13,6 +13,7 @@ STARVED_SHARE = 0.2
 MIN_WINDOW_S, MIN_BATCHES = 7.0, 3
 # A second loader, such as validation's, counts once it costs the whole run, or has taken over for this long.
 TAKEN_OVER_S = 120.0
+BUSY_WORKERS = 0.6
 WORTHWHILE_GAIN = 1.05
 
 
@@ -50,6 +51,10 @@ def working(loader: Loader) -> list[Worker]:
 
 def busy_share(loader: Loader) -> float:
     return mean(worker.busy_fraction for worker in working(loader)) or 0.0
+
+
+def fetch_bound(loader: Loader) -> bool:
+    return loader.inline is not None or (not loader.estimated and busy_share(loader) >= BUSY_WORKERS)
 
 
 def cpu_demand(loader: Loader) -> float | None:

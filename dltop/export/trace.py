@@ -67,15 +67,17 @@ def trace(ranks: dict[int, RecordedRank]) -> dict[str, Any]:
                         "args": {"name": f"{loader.settings.name}: {name}"},
                     }
                 )
-                for label, began, ended, facts in sorted(slices, key=lambda item: item[1]):
-                    # Whole microseconds, so that rounding cannot make neighbours overlap.
-                    start, end = (began - zero) // 1000, (ended - zero) // 1000
+                end = 0
+                for label, began, ended, facts in sorted(slices, key=lambda item: item[1:3]):
+                    # Perfetto drops slices that overlap, as a gap on the GPU's own clock may by a little.
+                    start = max(end, (began - zero) // 1000)
+                    end = max(start, (ended - zero) // 1000)
                     events.append(
                         {
                             "ph": "X",
                             "name": label,
                             "ts": start,
-                            "dur": max(0, end - start),
+                            "dur": end - start,
                             **track,
                             "args": facts,
                         }

@@ -29,18 +29,15 @@ from dltop.record.reader import sample_in_flight
 from dltop.record.writer import Region
 
 # Samples cheaper than this are marked but not timed, until a batch shows that they are not.
-CHEAP_SAMPLE_NS = 20_000
+CHEAP_SAMPLE_NS, CHEAP_BATCH_NS = 20_000, 150_000
 TIMED_AT_FIRST, TIMED_AFTER_SLOW = 2, 64
 # Walking a batch to size it is worth it each time only when the batch took this long.
 SIZE_EVERY_BATCH_NS, SIZE_OTHERWISE_EVERY = 5_000_000, 32
 
-STATE, SAMPLE, SAMPLE_BEGAN, FETCH_COUNT = FETCH.state, FETCH.sample, FETCH.sample_began, FETCH.fetches
-SAMPLES, EPOCH_DONE, DONE_TASK, LONGEST_NS = (
-    FETCH.samples,
-    FETCH.epoch_done,
-    FETCH.done_task,
-    FETCH.longest_ns,
-)
+STATE, SAMPLE, SAMPLE_BEGAN = FETCH.state, FETCH.sample, FETCH.sample_began
+FETCH_COUNT, EPOCH_DONE = FETCH.fetches, FETCH.epoch_done
+_RING = layout.FETCHES[layout.WORKER_LANE]
+FETCHES_OFFSET, FETCH_BYTES, pack_fetch = _RING.offset, _RING.entry.size, _RING.entry.pack_into
 
 # Nested Subsets pass a plain list inwards, so the innermost one picks up the marker from here.
 nested = threading.local()
@@ -78,7 +75,9 @@ class FetchTap:
     def __init__(self, region: Region) -> None:
         self.switch = guard.process
         self.region, self.words = region, region.words
-        self._ring = layout.FETCHES[region.words[FETCH.kind]]
+        self._raw, self._kept = region.raw, layout.FETCHES[region.words[FETCH.kind]].capacity
+        self._fetches = region.words[FETCH_COUNT]
+        self._cheap_ns = CHEAP_BATCH_NS
         self.epoch = self.task = 0
         self.began = self.done = 0
         self.failure: Incident | None = None
@@ -92,25 +91,26 @@ class FetchTap:
     def open_epoch(self, epoch: int) -> None:
         words = self.words
         words[EPOCH_DONE] = words[FETCH.exhausted] = self._ordinal = 0
-        words[DONE_TASK] = UNKNOWN
+        words[FETCH.done_task] = UNKNOWN
         words[FETCH.epoch] = self.epoch = epoch
         self._plain = False
 
     def begin_counting_cpu(self) -> None:
-        self._process_cpu = process_time_ns()
+        """In a worker, where handing a batch over costs far more than looking closer at it."""
+        self._process_cpu, self._cheap_ns = process_time_ns(), 0
 
     @contained
     def begin(self, fetcher: Any, index: Any) -> Any:
         """Returns what the fetcher should get in place of `index`, or None to leave it."""
         words = self.words
-        self._slowest = (UNKNOWN, UNKNOWN)
-        self._collating = 0
-        self._cpu_before = thread_time_ns() if self._timed_left else UNKNOWN
-        words[SAMPLE] = UNKNOWN
+        if self._timed_left:
+            self._slowest, self._cpu_before = (UNKNOWN, UNKNOWN), thread_time_ns()
+        plain = self._plain and type(index) is list and index and type(index[0]) is int and 0 <= index[0] < 2**63
+        words[SAMPLE] = index[0] if plain else UNKNOWN
         self.began = now = monotonic_ns()
         words[STATE] = now << PHASE_BITS | FETCHING
-        if self._plain and type(index) is list and index and type(index[0]) is int:
-            return self._timed(index, index) if self._timed_left else self._marked(index)
+        if plain:
+            return self._timed(index, index) if self._timed_left else self._marked(index) if len(index) > 1 else None
         self._batched = fetcher.auto_collation
         self._plain = False
         if hasattr(fetcher, "dataset_iter"):
@@ -220,41 +220,49 @@ class FetchTap:
 
     @contained
     def finish(self, batch: Any) -> None:
-        words, began, count = self.words, self.began, self._samples
+        """This runs for every batch, so it does the work of `Region.append` in place."""
+        words, began, count, before = self.words, self.began, self._samples, self._fetches
         self.done = now = monotonic_ns()
         took = now - began
-        thread_cpu = process_cpu = size = tensors = UNKNOWN
-        slowest, slowest_ns = self._slowest
-        if self._cpu_before != UNKNOWN:
-            thread_cpu = thread_time_ns() - self._cpu_before
+        if self._timed_left or took > self._cheap_ns or not before % SIZE_OTHERWISE_EVERY:
+            thread_cpu, process_cpu, size, tensors, slowest, slowest_ns = self._look_closer(batch, took)
+        else:
+            thread_cpu = process_cpu = size = tensors = slowest = slowest_ns = UNKNOWN
+        self._fetches = number = before + 1
+        pack_fetch(
+            self._raw, FETCHES_OFFSET + before % self._kept * FETCH_BYTES,
+            number, self.epoch, self.task, began, self._collating, now,
+            thread_cpu, process_cpu, count, size, tensors, slowest, slowest_ns, number,
+        )  # fmt: skip
+        words[FETCH_COUNT] = number
+        words[HISTOGRAM_WORD + int(log2(took + 1) * BUCKETS_PER_OCTAVE)] += 1
+        self._ordinal += count
+        words[EPOCH_DONE] += 1
+        words[STATE] = now << PHASE_BITS | IDLE
+
+    def _look_closer(self, batch: Any, took: int) -> tuple[int, int, int, int, int, int]:
+        """The measurements that are not worth their cost on every one of very cheap batches."""
+        words = self.words
+        thread_cpu = process_cpu = size = tensors = slowest = slowest_ns = UNKNOWN
+        if self._timed_left:
             self._timed_left -= 1
+            thread_cpu = thread_time_ns() - self._cpu_before
+            slowest, slowest_ns = self._slowest
             if words[FETCH.sample_kind] != layout.SAMPLE_INDEX:
                 slowest = UNKNOWN
             elif slowest != UNKNOWN and slowest_ns > words[layout.SLOWEST_WORD]:
                 self._rank_slowest(slowest, slowest_ns)
-        else:
-            slowest = slowest_ns = UNKNOWN
         if self._process_cpu:
             before, self._process_cpu = self._process_cpu, process_time_ns()
             process_cpu = self._process_cpu - before
-        if self._collating - began > CHEAP_SAMPLE_NS * count or took > SIZE_EVERY_BATCH_NS:
+        if took > min(SIZE_EVERY_BATCH_NS, CHEAP_BATCH_NS + CHEAP_SAMPLE_NS * self._samples):
             # One hiccup should not slow cheap samples for long, but a real outlier will be back.
             self._timed_left = max(self._timed_left, TIMED_AFTER_SLOW * (1 + took // SIZE_EVERY_BATCH_NS))
-        if took > SIZE_EVERY_BATCH_NS or not words[FETCH_COUNT] % SIZE_OTHERWISE_EVERY:
+        if took > SIZE_EVERY_BATCH_NS or not self._fetches % SIZE_OTHERWISE_EVERY:
             size, tensors = batch_size.measure(batch)
-        self.region.append(
-            self._ring, FETCH_COUNT, self.epoch, self.task, began, self._collating or now, now,
-            thread_cpu, process_cpu, count, size, tensors, slowest, slowest_ns,
-        )  # fmt: skip
-        words[HISTOGRAM_WORD + int(log2(took + 1) * BUCKETS_PER_OCTAVE)] += 1
-        if took > words[LONGEST_NS]:
-            words[LONGEST_NS] = took
-        self._ordinal += count
-        words[SAMPLES] += count
+        words[FETCH.longest_ns] = max(took, words[FETCH.longest_ns])
         words[FETCH.busy_ns] += took
-        words[EPOCH_DONE] += 1
-        words[DONE_TASK] = self.task
-        words[STATE] = now << PHASE_BITS | IDLE
+        return thread_cpu, process_cpu, size, tensors, slowest, slowest_ns
 
     @contained
     def failed(self, fetcher: Any, error: BaseException) -> None:
@@ -268,7 +276,6 @@ class FetchTap:
             self.fail(Incident("error", now, sample=sample, sample_text=text, **facts))
         else:
             return  # sys.exit in a sample: leave the sample marked
-        words[DONE_TASK] = self.task
         words[STATE] = now << PHASE_BITS | IDLE
 
     def fail(self, incident: Incident) -> None:

@@ -35,23 +35,27 @@ def _saved(walk: Iterable[tuple[FrameType, int]]) -> tuple[SavedFrame, ...]:
     return tuple(frames)
 
 
-def _current_frames() -> dict[int, FrameType]:
+def _other_threads_frames() -> dict[int, FrameType]:
+    frames: dict[int, FrameType]
     if sys.version_info >= (3, 12):
-        return sys._current_frames()
-    # A collection inside `_current_frames` can deadlock the interpreter (CPython issue 106883).
-    # `map` makes these calls with no bytecode between them, so no other thread sees the collector off.
-    steps = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
-    collecting, _, frames, _ = map(operator.methodcaller("__call__"), steps)
-    if not collecting:
-        gc.disable()
-    return dict(frames)
+        frames = sys._current_frames()
+    else:
+        # A collection inside `_current_frames` can deadlock the interpreter (CPython issue 106883).
+        # `map` makes these calls with no bytecode between them, so no other thread sees the collector off.
+        steps = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
+        collecting, _, frames, _ = map(operator.methodcaller("__call__"), steps)
+        if not collecting:
+            gc.disable()
+    # This frame holds the dict, and that cycle would keep the job's variables alive.
+    del frames[threading.get_ident()]
+    return frames
 
 
 def save_stacks(region: Region, note: Note, first: list[int]) -> None:
     """Save as many threads' stacks as fit, those with an id in `first` before the others."""
     at = time.monotonic_ns()
     known = sorted(threading.enumerate(), key=lambda thread: thread.native_id not in first)
-    running = _current_frames()
+    running = _other_threads_frames()
     threads = [
         SavedThread(thread.native_id or 0, thread.name, _saved(traceback.walk_stack(running[thread.ident])))
         for thread in known

@@ -21,6 +21,7 @@ class Switch:
         self.on_fault: Callable[[str], None] | None = None
 
 
+_ABSENT = object()
 OFF = Switch(on=False)
 process = Switch()
 
@@ -58,16 +59,22 @@ def stand_down(error: Exception) -> None:
 def contained(method: Entry) -> Entry:
     """Make a method an entry point: it does nothing once `self.switch` is off, and keeps its faults."""
 
-    @functools.wraps(method)
-    def entry(self: Any, *args: Any) -> Any:
+    # Passing `*args` on costs three times a plain call, so the usual numbers of arguments are spelled out.
+    def entry(self: Any, first: Any = _ABSENT, second: Any = _ABSENT, third: Any = _ABSENT) -> Any:
         if self.switch.on:
             try:
-                return method(self, *args)
+                if first is _ABSENT:
+                    return method(self)
+                if second is _ABSENT:
+                    return method(self, first)
+                if third is _ABSENT:
+                    return method(self, first, second)
+                return method(self, first, second, third)
             except Exception as error:
                 stand_down(error)
         return None
 
-    return cast(Entry, entry)
+    return cast(Entry, functools.wraps(method)(entry))
 
 
 def hide_own_frame(error: BaseException) -> None:

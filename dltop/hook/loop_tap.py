@@ -27,7 +27,8 @@ from dltop.record.layout import (
 
 TICK_NS = 1_000_000_000
 STATE, BATCH_COUNT, WAIT_NS, LEFT_AT = LOADER.state, LOADER.batches, LOADER.wait_ns, LOADER.left_at
-LONGEST_WAIT_NS = LOADER.longest_wait_ns
+BATCHES_OFFSET, BATCHES_KEPT, BATCH_BYTES = BATCHES.offset, BATCHES.capacity, BATCHES.entry.size
+pack_batch = BATCHES.entry.pack_into
 
 
 class LoopTap:
@@ -39,7 +40,8 @@ class LoopTap:
         self.region, self.words = slot.region, slot.region.words
         self.opening = False
         self.epoch = self.delivered = 0
-        self.asked_at = 0
+        self.asked_at = self._left_at = 0
+        self._raw, self._longest_ns = slot.region.raw, self.words[LOADER.longest_wait_ns]
         self._tick_due = 0
         self._opening_ns = 0
         self._gaps: gpu_gaps.GapTimer | None = slot.keepsakes.get("gaps")
@@ -81,28 +83,40 @@ class LoopTap:
 
     @contained
     def got(self, iterator: Any) -> None:
+        """This runs for every batch, so it does the work of `Region.append` and `_end_wait` in place."""
         if self.opening:
             return
         words, now, asked = self.words, monotonic_ns(), self.asked_at
+        wait_ns, before = now - asked, words[BATCH_COUNT]
         task, sampler_ns, receive_ns, pin_ns = self.path(iterator, now)
-        if self.delivered:
-            outside_ns = asked - words[LEFT_AT]
-        else:
-            outside_ns = UNKNOWN
-            words[LOADER.epoch_first_at] = now
-            if not words[BATCH_COUNT]:
-                words[LOADER.first_wait_ns] = words[WAIT_NS] + now - asked
-                words[LOADER.first_batch_at] = now
-                self._tick_due = 0
-            self._note_thread()
+        outside_ns = asked - self._left_at if self.delivered else self._first_of_epoch(now)
         self.delivered += 1
-        self.region.append(
-            BATCHES, BATCH_COUNT, self.epoch, task, asked, now, outside_ns, sampler_ns, receive_ns, pin_ns
-        )
-        words[HISTOGRAM_WORD + int(log2(now - asked + 1) * BUCKETS_PER_OCTAVE)] += 1
-        if now - asked > words[LONGEST_WAIT_NS]:
-            words[LONGEST_WAIT_NS] = now - asked
-        self._end_wait(now, 1)
+        number = before + 1
+        pack_batch(
+            self._raw, BATCHES_OFFSET + before % BATCHES_KEPT * BATCH_BYTES,
+            number, self.epoch, task, asked, now, outside_ns, sampler_ns, receive_ns, pin_ns, number,
+        )  # fmt: skip
+        words[BATCH_COUNT] = number
+        words[HISTOGRAM_WORD + int(log2(wait_ns + 1) * BUCKETS_PER_OCTAVE)] += 1
+        if wait_ns > self._longest_ns:
+            self._longest_ns = words[LOADER.longest_wait_ns] = wait_ns
+        if self._gaps or now >= self._tick_due:
+            self._end_wait(now, 1)
+        else:
+            words[STATE] = now << PHASE_BITS | OUTSIDE
+            words[WAIT_NS] += wait_ns
+            words[LEFT_AT] = self._left_at = now
+
+    def _first_of_epoch(self, now: int) -> int:
+        """Returns the time outside the loader before this batch, which is no step and so unknown."""
+        words = self.words
+        words[LOADER.epoch_first_at] = now
+        if not words[BATCH_COUNT]:
+            words[LOADER.first_wait_ns] = words[WAIT_NS] + now - self.asked_at
+            words[LOADER.first_batch_at] = now
+            self._tick_due = 0
+        self._note_thread()
+        return UNKNOWN
 
     @contained
     def raised(self, iterator: Any, error: BaseException, was_opening: bool) -> None:
@@ -146,7 +160,7 @@ class LoopTap:
         left = words[LEFT_AT] or self.asked_at
         words[STATE] = now << PHASE_BITS | OUTSIDE
         words[WAIT_NS] += now - self.asked_at
-        words[LEFT_AT] = now
+        words[LEFT_AT] = self._left_at = now
         if self._gaps:
             self._gaps.stop(now, now - left)
         if now >= self._tick_due:

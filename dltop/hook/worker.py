@@ -43,7 +43,7 @@ class WorkerTap(FetchTap):
         self._pace = watchdog.StackPace(LONG_PHASE_NS)
         self._last_tick = self._vitals_at = self._footprint_at = monotonic_ns()
         self._unsent: deque[tuple[int, int, int]] = deque()
-        self._feeder_free_at = self._pickled_at = 0
+        self._feeder_free_at = self._pickled_at = self._took_at = 0
         self._delay_base = 0
         self.open_epoch(ticket.epoch)
         self.words[FETCH.thread_id] = threading.get_native_id()
@@ -66,7 +66,8 @@ class WorkerTap(FetchTap):
     @contained
     def took(self, message: Any) -> None:
         if type(message) is tuple:
-            self.words[FETCH.task] = self.task = message[0]
+            self.task = message[0]
+            self._took_at = monotonic_ns()
         elif type(message).__name__ == "_ResumeIteration":
             self.open_epoch(self.epoch + 1)
             self.words[FETCH.state] = monotonic_ns() << PHASE_BITS | layout.STARTING
@@ -74,8 +75,10 @@ class WorkerTap(FetchTap):
     @contained
     def putting(self, result: Any) -> None:
         task, data = result
+        if type(task) is int:
+            self.words[FETCH.done_task] = task
         self._unsent.append((self.epoch, task if type(task) is int else UNKNOWN, monotonic_ns()))
-        if type(data).__name__ == "ExceptionWrapper" and self.words[FETCH.done_task] != task:
+        if type(data).__name__ == "ExceptionWrapper" and self.began < self._took_at:
             # It was raised before any fetch: by worker_init_fn, or by an iterable's __iter__.
             message = data.exc_msg.strip().rpartition("\n")[2].partition(": ")[2][: frames.MAX_MESSAGE]
             facts = {"exception": data.exc_type.__name__, "message": message, "phase": layout.STARTING}

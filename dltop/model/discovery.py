@@ -175,17 +175,20 @@ def attach(pid: int) -> tuple[Stat, list[Member]]:
             f"no process with PID {pid} is running; if it has ended, try `dltop report --pid {pid}`"
         )
     root = tree.table[tree.trainer_of(stat.pid)]
-    if members := [m for m in tree.job_of(root.pid) if procfs.descriptors(m.stat.pid) is not None]:
+    if members := [m for m in tree.job_of(root.pid) if _may_inspect(m.stat.pid)]:
         return root, members
-    if procfs.descriptors(root.pid) is None or not procfs.link(f"/proc/{root.pid}/exe"):
-        owner = procfs.owner(root.pid)
+    owner = procfs.owner(root.pid)
+    if not _may_inspect(root.pid) and os.geteuid() != 0:
         if owner != os.geteuid():
-            raise DltopError(
-                f"PID {pid} belongs to {_user_name(owner)}: run dltop as that user, or with sudo"
-            )
-        if procfs.descriptors(root.pid) is None:
-            raise DltopError(f"PID {pid} does not let its own user look into it: run dltop with sudo")
+            raise DltopError(f"PID {pid} belongs to {_user_name(owner)}: run dltop as that user, or with sudo")
+        raise DltopError(f"PID {pid} does not let its own user look into it: run dltop with sudo")
+    if not _may_inspect(root.pid) and owner:
+        raise DltopError(f"PID {pid} belongs to {_user_name(owner)}: run dltop as that user")
     raise DltopError(f"PID {pid} ({root.name}) is not a Python process, and has none under it")
+
+
+def _may_inspect(pid: int) -> bool:
+    return bool(procfs.link(f"/proc/{pid}/exe"))
 
 
 def _user_name(uid: int | None) -> str:

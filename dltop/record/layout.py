@@ -98,14 +98,12 @@ class FetchWords(NamedTuple):
     ready_at: int
     startup_cpu_ns: int
     epoch: int
-    task: int
     sample_kind: int
     sample: int
     sample_began: int
     batch_length: int
     fetches: int
     sends: int
-    samples: int
     longest_ns: int
     busy_ns: int
     busy_at_delay_ns: int  # `busy_ns` when `thread_delay_ns` was read

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 
 from rich.cells import cell_len
 from rich.segment import Segment
@@ -19,7 +20,8 @@ STYLES = {"good": "green", "warn": "yellow", "bad": "bold red", "accent": "cyan"
 
 @functools.cache
 def _style(name: str) -> Style:
-    return Style.parse(" ".join(STYLES.get(word, word) for word in name.split()) or "none")
+    style = Style.parse(" ".join(STYLES.get(word, word) for word in name.split()) or "none")
+    return style.without_color if os.environ.get("NO_COLOR") else style
 
 
 def _changed_cells(old: Line, new: Line, width: int) -> tuple[int, int]:

@@ -58,6 +58,22 @@ print(len(list(batches)))
     assert dltop_json("report")["ranks"][0]["loaders"][0]["batches"] == 8
 
 
+def test_saving_a_stack_keeps_none_of_the_jobs_objects_alive():
+    code = """
+import gc, time, weakref, dltop
+from dltop.hook import run
+from dltop.record.layout import MAIN_STACKS
+gc.disable()
+def long_step():
+    activations = type("Activations", (), {})()
+    while not run.current().file.header.raw[MAIN_STACKS.offset + 4]:
+        time.sleep(0.05)
+    return weakref.ref(activations)
+print([long_step()() for _ in dltop.watch(range(1))])
+"""
+    assert python(code).stdout == "[None]\n"
+
+
 def test_forked_children_do_not_write_to_their_parents_file(runs):
     code = """
 import os

@@ -10,6 +10,7 @@ import sys, time, torch, dltop
 sys.path.insert(0, {str(JOBS)!r})
 torch.multiprocessing.set_start_method("fork")
 from catalogue import *
+from torch.utils.data import DataLoader
 """
 TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 

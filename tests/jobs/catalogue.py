@@ -1,6 +1,7 @@
 """Small training jobs, sound and faulty: `python catalogue.py NAME [ARGUMENT...]`."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 import os
@@ -12,10 +13,14 @@ import time
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
 CULPRIT = 77  # in batch 19, which falls to worker 1 of 2 or 3
 HOSTILE = "\x1b]0;owned\x07\x1b[2J[bold red]x[/] `$(id)` \udcff"
+
+
+# Lists are far cheaper to hand over than tensors, which matters with many jobs on few cores.
+DataLoader = functools.partial(torch.utils.data.DataLoader, collate_fn=list)
 
 
 class Samples(Dataset):
@@ -298,7 +303,8 @@ def python_objects():
 
 
 def keeps_batches():
-    train(DataLoader(Samples(), 4, num_workers=1), lambda batch: (CACHE.append(batch), time.sleep(0.1)))
+    loader = DataLoader(Samples(), 4, num_workers=1, collate_fn=torch.tensor)
+    train(loader, lambda batch: (CACHE.append(batch), time.sleep(0.1)))
 
 
 def large_batches(mebibytes):
@@ -335,7 +341,7 @@ def checked():
     threading.Thread(target=lambda: (os.read(0, 1), told.set()), daemon=True).start()
     print("READY", flush=True)
     for batch in DataLoader(Samples(), 4, num_workers=2):
-        seen += batch.tolist()
+        seen += batch
         if told.wait(0.02):
             break
     print("IN ORDER", seen == list(range(len(seen))), flush=True)

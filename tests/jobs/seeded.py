@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_w
 
 class Noisy(Dataset):
     def __len__(self):
-        return 30
+        return 26
 
     def __getitem__(self, index):
         info = get_worker_info()
@@ -117,22 +117,13 @@ def main(part):
             print(digest(loader))
         print(digest(DataLoader(Noisy(), 2, shuffle=True, num_workers=2, **fork), 3, stop_after=2))
         if "in_order" in inspect.signature(DataLoader).parameters:
-            print(
-                sorted(
-                    sum(
-                        (
-                            list(batch[0])
-                            for batch in DataLoader(Noisy(), 4, num_workers=2, in_order=False, **fork)
-                        ),
-                        [],
-                    )
-                )
-            )
+            unordered = DataLoader(Noisy(), 4, num_workers=2, in_order=False, **fork)
+            print(sorted(name for batch in unordered for name in batch[0]))
         del loader
         multiprocessing.set_start_method("fork", force=True)
         for workers in (0, 2):
             print(lifetimes(workers), failure(workers))
-        print({thread.name for thread in threading.enumerate()} - {"QueueFeederThread"})
+        print(sorted({thread.name for thread in threading.enumerate()} - {"QueueFeederThread"}))
         print(signal.pthread_sigmask(signal.SIG_BLOCK, ()), gc.isenabled())
 
 
