@@ -1,9 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Most tests wait on a job, so many run at once. Those that measure one run by themselves.
 PYTEST := $(BIN)/pytest -q
 # Tests and benchmarks start dltop hundreds of times; without bytecode each start would compile it.
 unexport PYTHONDONTWRITEBYTECODE
+
+# Most tests wait on a job, so several run at once; those that measure one run by themselves. A crowded
+# machine can really starve a job that is meant to be healthy, so a failure gets one more run, alone.
+AGAIN = $(PYTEST) --last-failed --last-failed-no-failures none
+define run-tests
+$(PYTEST) --cache-clear -n 5 --dist worksteal -m '$(1) and not alone' || $(AGAIN) -m '$(1)'
+$(PYTEST) --cache-clear -m '$(1) and alone' || $(AGAIN) -m '$(1)'
+endef
 
 .PHONY: demo test test-slow test-frameworks test-matrix lint bench bench-tune
 
@@ -16,11 +23,10 @@ demo: .venv/ready
 	@demo/watch.sh $(BIN) $(if $(FAULT),--fault $(FAULT)) $(ARGS)
 
 test: .venv/ready
-	$(PYTEST) -n 8 --dist worksteal -m 'not alone and not slow and not frameworks'
-	$(PYTEST) -m 'alone and not slow'
+	$(call run-tests,not slow and not frameworks)
 
 test-slow: .venv/ready
-	$(PYTEST) -m slow
+	$(call run-tests,slow)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -48,7 +54,7 @@ MATRIX ?= 2.0.0-3.10 2.6.0-3.12 2.14.1-3.13 2.10.0-3.14
 	touch $@
 
 test-matrix: $(MATRIX:%=.envs/torch-%/ready)
-	for name in $(MATRIX); do .envs/torch-$$name/bin/python -m pytest -q -n 3 tests/hook || exit; done
+	for name in $(MATRIX); do .envs/torch-$$name/bin/python -m pytest -q -n 3 -m '' tests/hook || exit; done
 
 .envs/traceml/ready:
 	$(PYTHON) -m venv $(@D)

@@ -155,9 +155,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--data", type=Path, help="a folder of your own JPEG files, in one subfolder a class")
     parser.add_argument("--fault", choices=FAULTS, metavar="FAULT", help="see below")
-    parser.add_argument(
-        "--fault-after", type=float, default=5, metavar="S", help="seconds of health first (5)"
-    )
+    parser.add_argument("--fault-after", type=float, default=5, metavar="S", help="seconds of health first (5)")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, help="default: until stopped")

@@ -40,9 +40,7 @@ def job(spawn):
     """Starts one of the jobs in jobs/catalogue.py, and waits until its loop begins."""
 
     def start(name, *arguments, hooked=True, under=(), **options):
-        child = spawn(
-            [*under, *(HOOKED if hooked else []), *script("catalogue.py", name, *arguments)], **options
-        )
+        child = spawn([*under, *(HOOKED if hooked else []), *script("catalogue.py", name, *arguments)], **options)
         child.line("READY")
         return child
 

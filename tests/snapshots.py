@@ -49,9 +49,9 @@ def loader(count=2, each=None, settings=None, **facts):
         "fetch_ms": Percentiles(100, 150),
         "queue": Queue(3, 2 * count),
         "workers": tuple(worker(number, **each or {}) for number in range(count)),
-        "settings": Settings(
-            "map", "Photos", "train.py:9", 32, count, 2, False, False, True, "fork"
-        )._replace(**settings or {}),
+        "settings": Settings("map", "Photos", "train.py:9", 32, count, 2, False, False, True, "fork")._replace(
+            **settings or {}
+        ),
         "phase": "outside",
         "for_s": 0.05,
         "epoch": 1,
@@ -102,9 +102,7 @@ def rank(*loaders, number=0, main=None, cpu=None, memory=None, **facts):
 
 
 def judged(*ranks, time=1e9):
-    return diagnose(
-        Snapshot(ranks=ranks or (rank(),), time=time, ended=not any(r.running for r in ranks or (rank(),)))
-    )
+    return diagnose(Snapshot(ranks=ranks or (rank(),), time=time, ended=not any(r.running for r in ranks or (rank(),))))
 
 
 class Scripted(Feed):
@@ -120,8 +118,7 @@ class Scripted(Feed):
         stack = (ThreadStack("MainThread", (LINE,)),)
         workers = self.current.ranks[0].loaders[0].workers
         dumps = [
-            ProcessDump(0, w.pid, f"worker {w.id}", stack, "py-spy", stalled=w.stalled, host="node")
-            for w in workers
+            ProcessDump(0, w.pid, f"worker {w.id}", stack, "py-spy", stalled=w.stalled, host="node") for w in workers
         ]
         return list(filter(scope.holds, dumps))
 

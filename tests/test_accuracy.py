@@ -37,20 +37,17 @@ def test_the_figures_agree(spawn, timing):
             assert fill and (min(fill[1:]) > 3 if own["wait_fraction"] < 0.1 else max(fill) < 1.5)
             # With the loop held, the workers fill the queue.
             until(lambda: int(child.line("READY_BATCHES")) == 2 * workers or child.tell())
-            queue = chief(
-                snapshot_where(feed, lambda s: all(w.state == "idle" for w in chief(s).workers))
-            ).queue
+            queue = chief(snapshot_where(feed, lambda s: all(w.state == "idle" for w in chief(s).workers))).queue
             assert (queue.ready, queue.capacity, queue.owed_by) == (2 * workers, 2 * workers, None)
 
 
+@pytest.mark.slow
 def test_the_wait_share_is_estimated_without_the_hook(spawn):
     child = spawn(script("self_timed.py", 1, 0.02, 0, 0.03))
     child.line("READY")
     with watching(child.pid) as feed:
         snapshot = snapshot_where(feed, lambda s: s.state == "slow" and chief(s).window_s > 9)
     child.tell()
-    assert chief(snapshot).wait_fraction == pytest.approx(
-        json.loads(child.line("FIGURES"))["wait_fraction"], abs=0.17
-    )
+    assert chief(snapshot).wait_fraction == pytest.approx(json.loads(child.line("FIGURES"))["wait_fraction"], abs=0.17)
     assert chief(snapshot).estimated and "an estimated" in snapshot.findings[0].summary
     assert chief(snapshot).batches is None and "dltop.instrument()" in snapshot.ranks[0].notes[0]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from harness import (
@@ -82,11 +83,19 @@ def test_a_job_killed_while_watched_shows_its_signal(job):
         assert "SIGKILL" in diagnosed(feed, "job-died").summary
 
 
+def test_an_exit_status_that_the_viewer_saw_counts(spawn):
+    code = "import dltop, sys; list(dltop.watch(range(3))); print('READY', flush=True); input(); sys.exit(1)"
+    child = spawn([sys.executable, "-c", code])
+    child.line("READY")
+    with watching(child.pid) as feed:
+        feed.snapshot()
+        child.tell()
+        assert "exited with status 1" in diagnosed(feed, "job-died").summary
+
+
 def test_record_and_replay(job, spawn, tmp_path):
     child, path = job("pipe_hang"), tmp_path / "session.dlrec"
-    recorder = spawn(
-        [*DLTOP, "record", "--pid", child.pid, "--interval", "0.2", path], stderr=subprocess.PIPE
-    )
+    recorder = spawn([*DLTOP, "record", "--pid", child.pid, "--interval", "0.2", path], stderr=subprocess.PIPE)
     recorder.line("dltop: recording", stream=recorder.popen.stderr)
     with watching(child.pid) as feed:
         snapshot_where(feed, lambda s: s.state == "hung" and s.findings[0].for_s > 7)

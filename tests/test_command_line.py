@@ -13,8 +13,7 @@ from dltop.cli import arguments
 def test_json_has_the_promised_fields_and_streams_until_the_job_ends(job):
     child = job("steady", 2, 250)
     snapshots = [
-        json.loads(line)
-        for line in dltop("--pid", child.pid, "--json", "--interval", "250ms").stdout.splitlines()
+        json.loads(line) for line in dltop("--pid", child.pid, "--json", "--interval", "250ms").stdout.splitlines()
     ]
     assert len(snapshots) > 5 and snapshots[-1]["state"] == "finished"
     snapshot = snapshots[-3]
@@ -27,13 +26,9 @@ def test_json_has_the_promised_fields_and_streams_until_the_job_ends(job):
         True,
         None,
     )
-    assert {"name", "batches", "batches_per_s", "wait_fraction", "wait_ms", "fetch_ms", "queue"} <= set(
-        loader
-    )
+    assert {"name", "batches", "batches_per_s", "wait_fraction", "wait_ms", "fetch_ms", "queue"} <= set(loader)
     assert set(loader["wait_ms"]) == {"p50", "p99"} and loader["queue"]["capacity"] == 4
-    assert {"id", "pid", "state", "sample", "cpu_percent", "rss_bytes", "uss_bytes"} <= set(
-        loader["workers"][0]
-    )
+    assert {"id", "pid", "state", "sample", "cpu_percent", "rss_bytes", "uss_bytes"} <= set(loader["workers"][0])
 
 
 def test_without_a_terminal_it_prints_once_and_never_imports_torch(job):

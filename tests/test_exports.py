@@ -21,25 +21,17 @@ def test_a_trace_has_a_track_for_the_loop_each_worker_and_the_gpu(tmp_path):
     dltop("export", "--trace", tmp_path / "trace.json", "--pid", pid)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
-    assert list(names.values()) == [
-        f"Samples: {name}" for name in ("loop", "worker 0", "worker 1", "GPU gaps")
-    ]
+    assert list(names.values()) == [f"Samples: {name}" for name in ("loop", "worker 0", "worker 1", "GPU gaps")]
     for track in names:
         slices = [event for event in events if event["ph"] == "X" and event["tid"] == track]
         assert all(one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(slices))
-    ends = {
-        (e["name"], e["args"]["batch"]): e["ts"] + e["dur"] for e in events if e["name"] in ("fetch", "wait")
-    }
+    ends = {(e["name"], e["args"]["batch"]): e["ts"] + e["dur"] for e in events if e["name"] in ("fetch", "wait")}
     assert all(ends["fetch", batch] <= ends["wait", batch] for batch in range(20))
-    assert (
-        "Python" in (markdown := dltop("report", "--markdown").stdout) and "| num\\_workers | 2 |" in markdown
-    )
+    assert "Python" in (markdown := dltop("report", "--markdown").stdout) and "| num\\_workers | 2 |" in markdown
 
 
 def test_metrics_are_served_on_loopback(job, spawn):
-    server = spawn(
-        [*DLTOP, "export", "--prometheus", "0", "--pid", job("pipe_hang").pid], stderr=subprocess.PIPE
-    )
+    server = spawn([*DLTOP, "export", "--prometheus", "0", "--pid", job("pipe_hang").pid], stderr=subprocess.PIPE)
     url = server.line("dltop: serving", stream=server.popen.stderr)
     assert url.startswith("http://127.0.0.1:")
 
@@ -69,6 +61,7 @@ def test_the_example_alerts_fire():
     assert "SUCCESS" in run(["promtool", "test", "rules", ROOT / "tests/fixtures/alerts-test.yml"]).stdout
 
 
+@pytest.mark.slow
 def test_two_real_runs_are_compared(runs):
     paths = []
     for workers in (1, 4):
@@ -76,21 +69,14 @@ def test_two_real_runs_are_compared(runs):
         paths += set(runs.iterdir()) - set(paths)
     text = dltop("compare", *paths, "--fail-if-slower", "5").stdout
     assert "faster" in text and "num_workers: 1 -> 4" in text
-    assert (
-        dltop_json("compare", *paths[::-1], "--fail-if-slower", "5%", status=3)["speed_change_percent"] < -50
-    )
+    assert dltop_json("compare", *paths[::-1], "--fail-if-slower", "5%", status=3)["speed_change_percent"] < -50
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_saved_json_is_compared_by_samples_however_it_was_saved(tmp_path, encoding):
     before, after = (
-        judged(rank(loader(samples_per_batch=size, run=WholeRun(60, speed))))
-        for size, speed in ((32, 10), (64, 6))
+        judged(rank(loader(samples_per_batch=size, run=WholeRun(60, speed)))) for size, speed in ((32, 10), (64, 6))
     )
-    (tmp_path / "before").write_text(
-        json.dumps(json.loads(json_line(before)), indent=2), encoding, newline="\r\n"
-    )
+    (tmp_path / "before").write_text(json.dumps(json.loads(json_line(before)), indent=2), encoding, newline="\r\n")
     (tmp_path / "after").write_text(json_line(before) + json_line(after) + json_line(after)[:99])
-    assert dltop_json("compare", tmp_path / "before", tmp_path / "after")[
-        "speed_change_percent"
-    ] == pytest.approx(20)
+    assert dltop_json("compare", tmp_path / "before", tmp_path / "after")["speed_change_percent"] == pytest.approx(20)

@@ -34,9 +34,7 @@ def test_a_planted_gap_is_measured():
 
 
 def test_a_wait_hidden_by_queued_work_is_no_gap():
-    (loader,) = rank_after("train(slow, lambda batch: (torch.cuda.synchronize(), launch(0.06)), epochs=1)")[
-        "loaders"
-    ]
+    (loader,) = rank_after("train(slow, lambda batch: (torch.cuda.synchronize(), launch(0.06)), epochs=1)")["loaders"]
     assert loader["run"]["wait_fraction"] > 0.35 and loader["gpu_idle"]["run_fraction"] < 0.05
 
 
@@ -62,9 +60,7 @@ assert total.item() == 2 and len(list(batches)) == 57
 
 
 def test_a_job_that_does_not_use_cuda_gets_no_context():
-    python(
-        "import torch; list(torch.utils.data.DataLoader(range(9))); assert not torch.cuda.is_initialized()"
-    )
+    python("import torch; list(torch.utils.data.DataLoader(range(9))); assert not torch.cuda.is_initialized()")
     assert dltop_json("report")["ranks"][0]["gpu"] is None
 
 

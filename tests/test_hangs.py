@@ -33,6 +33,7 @@ def test_a_blocked_worker_is_named_with_its_sample_line_and_peer(job, hooked, me
         (["gil_hang"], "worker-blocked", 1, "hold_the_gil"),
     ],
 )
+@pytest.mark.slow
 def test_other_ways_to_hang_on_a_sample(job, hooked, arguments, code, worker, function):
     with watching(job(*arguments, hooked=hooked).pid) as feed:
         finding = diagnosed(feed, code, function=function)
@@ -61,9 +62,7 @@ def test_a_stopped_worker_and_its_recovery(job):
     assert "worker-stopped" in [episode.finding.code for episode in recovered.earlier]
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("unpicklable", "generator"), ("stuck_feeder", "has not arrived")]
-)
+@pytest.mark.parametrize(("name", "words"), [("unpicklable", "generator"), ("stuck_feeder", "has not arrived")])
 def test_a_lost_batch(job, name, words):
     with watching(job(name).pid) as feed:
         finding = diagnosed(feed, "batch-lost")
@@ -71,6 +70,7 @@ def test_a_lost_batch(job, name, words):
 
 
 @with_and_without
+@pytest.mark.slow
 def test_a_stalled_training_thread_is_not_blamed_on_the_loader(job, hooked):
     child = job("main_hang", hooked=hooked)
     with watching(child.pid) as feed:
@@ -91,14 +91,9 @@ def test_dump_puts_the_stalled_worker_first_and_groups_its_idle_peers(job):
     text = dltop("dump", "--pid", child.pid).stdout
     assert "STALLED worker 1" in text.splitlines()[0] and "sample 77" in text.splitlines()[0]
     assert "os.read(os.pipe()[0], 1)" in text and "2 processes with the same stack" in text
-    assert (
-        "QueueFeederThread" not in text
-        and "QueueFeederThread" in dltop("dump", "--pid", child.pid, "--full").stdout
-    )
+    assert "QueueFeederThread" not in text and "QueueFeederThread" in dltop("dump", "--pid", child.pid, "--full").stdout
     stalled = next(p for p in dltop_json("dump", "--pid", child.pid)["processes"] if p["stalled"])
     (native,) = dltop_json("dump", "--pid", child.pid, "--only", stalled["pid"], "--native")["processes"]
     assert any(
-        "libc" in frame["file"] or frame["file"].endswith(".c")
-        for t in native["threads"]
-        for frame in t["frames"]
+        "libc" in frame["file"] or frame["file"].endswith(".c") for t in native["threads"] for frame in t["frames"]
     )

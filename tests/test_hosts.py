@@ -46,9 +46,7 @@ def sshd(spawn, tmp_path, monkeypatch):
         f"Host *\n HostName 127.0.0.1\n Port {port}\n User {getpass.getuser()}\n"
         f" IdentityFile {tmp_path}/user\n UserKnownHostsFile {tmp_path}/known\n"
     )
-    put_on_path(
-        tmp_path, monkeypatch, ssh=f'echo Welcome; exec {shutil.which("ssh")} -F {tmp_path}/config "$@"'
-    )
+    put_on_path(tmp_path, monkeypatch, ssh=f'echo Welcome; exec {shutil.which("ssh")} -F {tmp_path}/config "$@"')
 
     def start():
         server = spawn([SSHD, "-D", "-f", tmp_path / "sshd_config"])
@@ -58,6 +56,7 @@ def sshd(spawn, tmp_path, monkeypatch):
     return start
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_diagnosed_through_ssh(sshd, spawn):
     sshd()
     child = torchrun(spawn, "slow")

@@ -10,11 +10,13 @@ def memory_cgroup(mebibytes):
 
 
 @pytest.mark.parametrize("hooked", [True, False], ids=["hook", "no hook"])
+@pytest.mark.slow
 def test_copy_on_read(job, hooked):
     with watching(job("python_objects", hooked=hooked).pid) as feed:
         assert "RSS stays flat" in diagnosed(feed, "copy-on-read", 90).summary
 
 
+@pytest.mark.slow
 def test_a_leak_gives_its_rate_and_the_time_left_and_shows_to_a_latecomer(job):
     with memory_cgroup(3072) as limited:
         child = job("leak", under=limited)
@@ -26,6 +28,7 @@ def test_a_leak_gives_its_rate_and_the_time_left_and_shows_to_a_latecomer(job):
         child.stop()
 
 
+@pytest.mark.slow
 def test_batches_that_the_loop_keeps(job):
     with watching(job("keeps_batches", under=["prlimit", "--nofile=1000"]).pid) as feed:
         assert "1,000 descriptors run out in" in diagnosed(feed, "batches-retained").summary
@@ -42,14 +45,13 @@ def test_a_nearly_full_cgroup(spawn):
         child.stop()
 
 
+@pytest.mark.slow
 def test_a_real_oom_kill_is_evidence(job):
     with memory_cgroup(700) as limited:
         child = job("glutton", under=limited)
         with watching(child.pid) as feed:
             after_batches(feed, 1)
-            finding = snapshot_where(
-                feed, lambda s: s.findings and "OOM kill" in s.findings[0].summary
-            ).findings[0]
+            finding = snapshot_where(feed, lambda s: s.findings and "OOM kill" in s.findings[0].summary).findings[0]
         assert (finding.code, finding.sample) == ("worker-died", 770)
         child.stop()
 

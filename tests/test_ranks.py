@@ -29,9 +29,7 @@ def test_a_straggler_is_named_from_the_pid_of_launcher_rank_or_worker(spawn):
     child = torchrun(spawn, "slow")
     with watching(child.pid) as feed:
         assert diagnosed(feed, "rank-straggler").rank == 1
-        snapshot = snapshot_where(
-            feed, lambda s: [f.code for f in s.findings] == ["rank-straggler", "too-few-workers"]
-        )
+        snapshot = snapshot_where(feed, lambda s: [f.code for f in s.findings] == ["rank-straggler", "too-few-workers"])
     assert [rank.state for rank in snapshot.ranks] == ["healthy", "slow"]
     for pid in (child.ranks[0], snapshot.ranks[1].loaders[0].workers[0].pid):
         with watching(pid) as feed:
@@ -49,31 +47,30 @@ def test_uneven_batches_under_mp_spawn(spawn, tmp_path):
 
 @pytest.mark.parametrize("hooked", [True, False], ids=["hook", "no hook"])
 @pytest.mark.parametrize(("fault", "code"), [("hang", "worker-blocked"), ("logger", "main-stalled")])
+@pytest.mark.slow
 def test_a_rank_that_only_waits_for_a_hung_one_is_not_blamed(spawn, fault, code, hooked):
     child = torchrun(spawn, fault, hooked=hooked)
     with watching(child.pid) as feed:
         diagnosed(feed, code)
-        snapshot = snapshot_where(
-            feed, lambda s: s.ranks[0].main.in_collective and s.ranks[0].main.quiet_s > 22
-        )
+        snapshot = snapshot_where(feed, lambda s: s.ranks[0].main.in_collective and s.ranks[0].main.quiet_s > 22)
     assert [(finding.code, finding.rank) for finding in snapshot.findings] == [(code, 1)]
     if hooked and fault == "logger":
         stacks = dltop("dump", "--pid", child.pid).stdout
         assert stacks.index("rank 1 main process") < stacks.index("2 processes with the same stack")
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_is_followed(spawn):
     child = torchrun(spawn, "restart", "--max-restarts=1")
     with watching(child.pid) as feed:
-        snapshot_where(
-            feed, lambda s: sorted(rank.pid for rank in s.ranks if rank.hooked) == sorted(child.ranks)
-        )
+        snapshot_where(feed, lambda s: sorted(rank.pid for rank in s.ranks if rank.hooked) == sorted(child.ranks))
         again = sorted(int(child.line("READY")) for _ in range(2))
         snapshot_where(feed, lambda s: sorted(rank.pid for rank in s.ranks) == again and s.state == "healthy")
         os.kill(again[0], signal.SIGKILL)
         snapshot_where(feed, lambda s: s.state == "crashed" and [f.pid for f in s.findings] == [again[0]])
 
 
+@pytest.mark.slow
 def test_ranks_that_slurm_started_are_one_job(job):
     variables = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
     tasks = [job("steady", 1, env={**variables, "SLURM_PROCID": str(rank)}) for rank in (0, 1)]

@@ -56,9 +56,7 @@ CASES = {
     "job-died": [rank(status="died")],
     "too-few-workers": [rank(starved())],
     "cpu-saturated": [rank(starved(BURNING), cpu=NO_CORES)],
-    "cpu-restricted": [
-        rank(starved(BURNING), cpu={"usable": 2, "quota": 2.0, "throttled_fraction": 0.9, "free": 0.0})
-    ],
+    "cpu-restricted": [rank(starved(BURNING), cpu={"usable": 2, "quota": 2.0, "throttled_fraction": 0.9, "free": 0.0})],
     "thread-oversubscription": [rank(starved({**BURNING, "active_threads": 16}), cpu=NO_CORES)],
     "slow-storage": [rank(starved({"disk_wait_fraction": 0.8}))],
     "slow-sample": [rank(starved(outliers=Outliers(2, 0.9, 3, SlowSample(213, 4000, 1))))],
@@ -67,19 +65,13 @@ CASES = {
     "slow-handoff": [rank(starved({"busy_fraction": 0.1}, stage_ms=Stages(0.1, 5, 1, 20, 28, None, 30, 20)))],
     "worker-startup": [rank(starved(restarts=Restarts(3, 2, 3, 0.9)))],
     "idle-workers": [
-        rank(
-            starved(workers=(worker(0), worker(1, state="no data", batches=0)), settings={"kind": "iterable"})
-        )
+        rank(starved(workers=(worker(0), worker(1, state="no data", batches=0)), settings={"kind": "iterable"}))
     ],
     "input-wait": [rank(starved({"busy_fraction": 0.2}))],
     "rank-straggler": [peer(0), peer(1, starved())],
     "copy-on-read": [rank(loader(each={"uss_trend": GROWING, "rss_trend": FLAT}))],
-    "worker-leak": [
-        rank(loader(each={"uss_trend": GROWING, "rss_trend": GROWING}), memory={"used_bytes": 63 * GIB})
-    ],
-    "batches-retained": [
-        rank(memory={"shared_tensor_trend": Trend(10, 300, 30, True), "shared_tensors": 300})
-    ],
+    "worker-leak": [rank(loader(each={"uss_trend": GROWING, "rss_trend": GROWING}), memory={"used_bytes": 63 * GIB})],
+    "batches-retained": [rank(memory={"shared_tensor_trend": Trend(10, 300, 30, True), "shared_tensors": 300})],
     "memory-pressure": [rank(memory={"used_bytes": 63 * GIB})],
     "shm-pressure": [rank(memory={"shm_used_bytes": 30 * GIB})],
     "too-many-workers": [rank(loader(16))],
@@ -101,9 +93,23 @@ SOUND = {
     "nothing odd": [rank()],
     "a wait that the GPU's queue hides": [rank(starved(gpu_idle=GpuIdle(0.02, 0.02, 0.1)))],
     "a short, starved validation": [rank(loader(), VALIDATION)],
-    "one restart in a long epoch": [
-        rank(starved(long_wait_fraction=0.05, restarts=Restarts(1, 6, 900, 0.95)))
+    "a starved validation with more batches than training": [
+        rank(loader(run=WholeRun(900, 10, 0.01, active_s=880)), VALIDATION._replace(batches=5000))
     ],
+    "a pause as long as earlier ones between epochs": [
+        rank(loader(run=WholeRun(longest_pause_s=35)), main={**SILENT, "for_s": 34.0, "idle_s": 34.0, "quiet_s": 0.0})
+    ],
+    "GPU work outside the loader after an uneven epoch": [
+        peer(
+            number,
+            loader(epoch_counts=(EpochCount(1, 40 + number, True),)),
+            main={"for_s": 30.0},
+            gpu=Gpu(0, "", "", 99),
+        )
+        for number in range(2)
+    ],
+    "a helper process that its parent ended": [rank(), rank(number=1, status="died")],
+    "one restart in a long epoch": [rank(starved(long_wait_fraction=0.05, restarts=Restarts(1, 6, 900, 0.95)))],
     "a prefetching thread that waits": [rank(starved(background=True))],
     "a long step that uses the CPU": [rank(main={"for_s": 300.0})],
     "a long step on the GPU": [rank(main=SILENT, gpu=Gpu(utilization_percent=99))],
@@ -128,9 +134,7 @@ def test_what_is_no_alarm(situation):
 
 def test_it_is_too_early_to_tell_at_first():
     assert (
-        judged(rank(starved(window_s=3.0))).state
-        == judged(rank(loader(window_s=0.0, batches=0))).state
-        == "starting"
+        judged(rank(starved(window_s=3.0))).state == judged(rank(loader(window_s=0.0, batches=0))).state == "starting"
     )
 
 
@@ -152,9 +156,7 @@ def test_fork_is_suspected_only_of_forked_workers():
 
 
 def test_ranks_that_all_starve_alike_have_no_straggler():
-    assert {finding.code for finding in judged(peer(0, starved()), peer(1, starved())).findings} == {
-        "too-few-workers"
-    }
+    assert {finding.code for finding in judged(peer(0, starved()), peer(1, starved())).findings} == {"too-few-workers"}
 
 
 def test_a_leak_says_when_the_limit_is_reached():
@@ -197,9 +199,12 @@ def test_when_a_fetch_counts_as_stalled(facts, limit_s, state):
 
 
 def test_the_threshold_follows_the_jobs_own_latencies():
-    assert [
-        stalls.threshold_s(longest, usual) for longest, usual in ((0.2, 0.1), (8, 4), (3600, 1), (90, 80))
-    ] == [5, 24, 120, 240]
+    assert [stalls.threshold_s(longest, usual) for longest, usual in ((0.2, 0.1), (8, 4), (3600, 1), (90, 80))] == [
+        5,
+        24,
+        120,
+        240,
+    ]
 
 
 @pytest.mark.parametrize(

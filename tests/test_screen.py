@@ -204,9 +204,7 @@ def test_a_real_terminal_gets_no_escape_from_the_job_and_only_16_colours(job, en
         and b"\\x1b]0;owned" in terminal.output
         and b"[bold red]" in terminal.output
     )
-    codes = {
-        int(code) for found in re.findall(rb"\x1b\[([\d;]+)m", terminal.output) for code in found.split(b";")
-    }
+    codes = {int(code) for found in re.findall(rb"\x1b\[([\d;]+)m", terminal.output) for code in found.split(b";")}
     assert not codes & {38, 48}
     assert bool(codes & set(range(31, 37))) == (not environment)
 

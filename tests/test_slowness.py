@@ -13,6 +13,7 @@ alone = pytest.mark.alone
     ("name", "code", "function"),
     [
         ("collate_bound", "slow-collate", "pad"),
+        ("loop_on_a_thread", "slow-collate", "pad"),
         ("sampler_bound", "slow-sampler", "mine_negatives"),
         ("slow_start", "worker-startup", None),
         ("one_shard", "idle-workers", "wait_for_store"),
@@ -64,9 +65,7 @@ def test_a_really_throttled_disk(job, tmp_path):
     os.sync()
     number = (tmp_path / "blocks").stat().st_dev
     disk = f"{os.major(number)}:{os.minor(number)}"
-    with cgroup(
-        "blkio", {"blkio.throttle.read_iops_device": f"{disk} 60"}, {"io.max": f"{disk} riops=60"}
-    ) as limited:
+    with cgroup("blkio", {"blkio.throttle.read_iops_device": f"{disk} 60"}, {"io.max": f"{disk} riops=60"}) as limited:
         child = job("disk_bound", tmp_path / "blocks", under=limited)
         with watching(child.pid) as feed:
             assert "disk wait" in diagnosed(feed, "slow-storage", function="read_block").summary

@@ -28,9 +28,7 @@ RUN = gzip.decompress((FIXTURES / "format-1.dltop.gz").read_bytes())
 RECORDING = (FIXTURES / "format-1.dlrec").read_bytes()
 USED_WORDS = [word for word in range(len(RUN) // 8) if any(RUN[word * 8 : word * 8 + 8])]
 LANE_STARTS = [word * 8 for word in range(0, len(RUN) // 8, 512) if word in USED_WORDS]
-EDGES = st.sampled_from([0, 1, -1, 2, 3, 2**31, 2**62, 2**63 - 1, -(2**63)]) | st.integers(
-    -(2**63), 2**63 - 1
-)
+EDGES = st.sampled_from([0, 1, -1, 2, 3, 2**31, 2**62, 2**63 - 1, -(2**63)]) | st.integers(-(2**63), 2**63 - 1)
 
 
 @pytest.fixture
@@ -144,9 +142,7 @@ def test_a_damaged_recording_gives_only_snapshots_that_were_recorded(changes, le
 
 
 def leaves(value, path=()):
-    children = (
-        value.items() if isinstance(value, dict) else enumerate(value[:2]) if isinstance(value, list) else ()
-    )
+    children = value.items() if isinstance(value, dict) else enumerate(value[:2]) if isinstance(value, list) else ()
     return [path, *(leaf for key, child in children for leaf in leaves(child, (*path, key)))]
 
 

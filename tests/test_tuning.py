@@ -29,12 +29,8 @@ QUICKLY = ["--seconds", "0.5", "--warmup", "0.1", "--repeats", "1"]
 
 
 def speed(fetches, step_s, workers, cores=64, prefetch=2, in_order=True, persistent=False, **more):
-    load = Workload(
-        tuple(fetches), (Step(Work(0, step_s), 0),), 0, NOTHING, 0, 0, 0, None, 0, NOTHING, 0, 0, None
-    )
-    return simulate(
-        load._replace(**more), Setting(workers, prefetch, in_order, persistent), cores
-    ).batches_per_s
+    load = Workload(tuple(fetches), (Step(Work(0, step_s), 0),), 0, NOTHING, 0, 0, 0, None, 0, NOTHING, 0, 0, None)
+    return simulate(load._replace(**more), Setting(workers, prefetch, in_order, persistent), cores).batches_per_s
 
 
 def test_waiting_scales_with_workers_until_the_step_is_the_limit():
@@ -44,9 +40,7 @@ def test_waiting_scales_with_workers_until_the_step_is_the_limit():
 
 
 def test_cpu_work_stops_scaling_at_the_cores():
-    assert [speed([Work(0.1, 0)] * 20, 0.001, n, cores=2) for n in (1, 2, 8)] == pytest.approx(
-        [10, 20, 20], rel=0.03
-    )
+    assert [speed([Work(0.1, 0)] * 20, 0.001, n, cores=2) for n in (1, 2, 8)] == pytest.approx([10, 20, 20], rel=0.03)
 
 
 def test_serial_costs_and_shards_cap_the_speed():
@@ -64,9 +58,9 @@ def test_a_heavy_tail_is_helped_by_prefetch_and_by_giving_up_the_order():
 
 def test_persistent_workers_save_each_epochs_start():
     short = {"epoch_batches": 10, "worker_start": Work(0, 1)}
-    assert [
-        speed([NOTHING] * 20, 0.1, 2, persistent=kept, **short) for kept in (False, True)
-    ] == pytest.approx([5, 10], rel=0.01)
+    assert [speed([NOTHING] * 20, 0.1, 2, persistent=kept, **short) for kept in (False, True)] == pytest.approx(
+        [5, 10], rel=0.01
+    )
 
 
 @pytest.mark.alone
@@ -87,6 +81,7 @@ def test_a_finished_run_without_workers_predicts_a_rerun_with_them():
     )
 
 
+@pytest.mark.slow
 def test_it_says_when_fewer_workers_would_do_and_when_it_cannot_tell(job):
     child = job("steady", 4)
     with watching(child.pid) as feed:
@@ -118,17 +113,17 @@ def test_bench_measures_each_setting_and_names_the_hot_line():
     assert report["recommended"] == two and report["hot_lines"][0]["frame"]["function"] == "resize"
 
 
+@pytest.mark.slow
 def test_bench_diagnoses_settings_that_hang_or_crash_and_goes_on():
     done = dltop("bench", "targets:fragile", "--workers", "1,2,3,4", "--csv", *QUICKLY, cwd=JOBS)
     rows = list(csv.DictReader(done.stdout.splitlines()))
     assert [bool(row["samples_per_s"]) for row in rows] == [True, False, False, True]
     assert (
-        "worker-blocked" in rows[1]["problem"]
-        and "read_pipe" in rows[1]["problem"]
-        and "SIGABRT" in rows[2]["problem"]
+        "worker-blocked" in rows[1]["problem"] and "read_pipe" in rows[1]["problem"] and "SIGABRT" in rows[2]["problem"]
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_prints_what_bench_has_and_leaves_no_process(spawn):
     command = [
         *DLTOP,

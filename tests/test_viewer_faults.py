@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -45,6 +46,19 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
+def begin_native_dump(viewer):
+    def dumping():
+        viewer.read(0)
+        with suppress(psutil.Error):
+            return any("--native" in child.cmdline() for child in psutil.Process(viewer.child.pid).children())
+
+    viewer.type("d")
+    viewer.shows("taken at")
+    viewer.type("an")
+    until(dumping, every=0.005)
+
+
+@pytest.mark.slow
 def test_viewers_that_are_killed_stopped_or_cut_off_mid_dump_do_not_touch_the_job(spawn):
     child = spawn([*HOOKED, *script("catalogue.py", "checked")])
     child.line("READY")
@@ -53,12 +67,7 @@ def test_viewers_that_are_killed_stopped_or_cut_off_mid_dump_do_not_touch_the_jo
         for viewer in viewers:
             viewer.shows("PRIVATE")
         for viewer, number in zip(viewers, (signal.SIGKILL, signal.SIGSTOP, None), strict=False):
-            viewer.type("dan")
-            process = psutil.Process(viewer.child.pid)
-            until(
-                lambda: viewer.read(0) or any("py-spy" in p.name() for p in process.children(recursive=True)),
-                every=0,
-            )
+            begin_native_dump(viewer)
             os.kill(viewer.child.pid, number) if number else viewer.hang_up()
         assert viewers[2].child.popen.wait(30) is not None
         with watching(child.pid) as feed:
@@ -80,6 +89,7 @@ def test_viewers_that_are_killed_stopped_or_cut_off_mid_dump_do_not_touch_the_jo
         (None, "not installed"),
     ],
 )
+@pytest.mark.slow
 def test_with_a_broken_py_spy_the_hooks_own_stack_is_shown(job, tmp_path, monkeypatch, body, words):
     if body:
         (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{body}\n")
@@ -104,6 +114,7 @@ def test_a_user_without_ptrace_gets_the_stalled_stack_and_advice(spawn):
     assert "sudo" in text or "SYS_PTRACE" in text
 
 
+@pytest.mark.slow
 def test_without_the_hook_or_stacks_a_worker_that_never_wakes_is_still_found(job, monkeypatch):
     monkeypatch.setenv("DLTOP_PY_SPY", "/nowhere")
     with watching(job("pipe_hang", hooked=False).pid) as feed:
@@ -123,9 +134,7 @@ def test_another_user_can_read_nothing(job):
         path = os.readlink(feed.job.recorded()[child.pid].reader.path)
     try:
         assert "Permission denied" in run([*AS_NOBODY, "cat", path], status=1).stderr
-        (line,) = run(
-            [*AS_NOBODY, *READING, *DLTOP, "--pid", child.pid, "--once"], status=1
-        ).stderr.splitlines()
+        (line,) = run([*AS_NOBODY, *READING, *DLTOP, "--pid", child.pid, "--once"], status=1).stderr.splitlines()
         assert "belongs to another user (root)" in line
     finally:
         os.unlink(path)
@@ -160,7 +169,10 @@ def test_a_dead_runs_pid_may_now_be_a_strangers(runs):
 
 
 def test_a_job_that_execs_is_followed(spawn):
-    first = "import dltop, os, sys; list(dltop.watch(range(3))); print('READY', flush=True); input(); os.execv(sys.executable, sys.argv[1:])"
+    first = (
+        "import dltop, os, sys; list(dltop.watch(range(3))); print('READY', "
+        "flush=True); input(); os.execv(sys.executable, sys.argv[1:])"
+    )
     child = spawn([*HOOKED, sys.executable, "-c", first, *script("catalogue.py", "steady")])
     child.line("READY")
     with watching(child.pid) as feed:
@@ -177,9 +189,7 @@ def test_the_wall_clock_may_jump(job, monkeypatch):
             monkeypatch.setattr(time, "time", lambda: real() + jump)  # noqa: B023
             snapshot = feed.snapshot()
             assert (
-                snapshot.state == "healthy"
-                and chief(snapshot).batches_per_s > 5
-                and snapshot.ranks[0].uptime_s < 180
+                snapshot.state == "healthy" and chief(snapshot).batches_per_s > 5 and snapshot.ranks[0].uptime_s < 180
             )
 
 
@@ -209,16 +219,12 @@ def nvml(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("mode", "power"), [("", 92), ("mig", None)])
-def test_nvml_is_matched_by_uuid_and_an_unsupported_metric_costs_one_cell(
-    nvml, spawn, monkeypatch, mode, power
-):
+def test_nvml_is_matched_by_uuid_and_an_unsupported_metric_costs_one_cell(nvml, spawn, monkeypatch, mode, power):
     monkeypatch.setenv("FAKE_NVML", mode)
     child = spawn([*HOOKED, *script("fake_gpu.py", "unpinned")])
     child.line("READY")
     with watching(child.pid) as feed:
-        gpu = (
-            snapshot_where(feed, lambda s: s.ranks[0].gpu and s.ranks[0].gpu.number is not None).ranks[0].gpu
-        )
+        gpu = snapshot_where(feed, lambda s: s.ranks[0].gpu and s.ranks[0].gpu.number is not None).ranks[0].gpu
         diagnosed(feed, "unpinned-memory")
     assert (gpu.number, *gpu[2:]) == (1, "Fake 1", 80, 2 << 30, 80 << 30, power)
 

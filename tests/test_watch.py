@@ -30,6 +30,7 @@ watched.epoch = 2
 assert (len(watched), watched.colour, watched[5], source.epoch) == (3, "red", 5, 2)
 assert isinstance(watched, Source) and type(pickle.loads(pickle.dumps(watched))) is Source
 assert list(watched) == list(watched) == ["a", "b", "c"]
+assert dltop.watch([1]) == [1] and list(reversed(dltop.watch({"a": 1}))) == ["a"] and {watched: 1}[source]
 numbers = dltop.watch((number for number in range(9)), name="numbers")
 assert not hasattr(numbers, "__len__") and numbers and iter(numbers) is numbers
 assert next(numbers) == 0 and list(itertools.islice(numbers, 2)) == [1, 2] and sum(numbers) == 33

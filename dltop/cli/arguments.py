@@ -20,27 +20,17 @@ class _Parser(ArgumentParser):
 
 
 def _job(parser: ArgumentParser, remote: bool = True, file: bool = False) -> None:
-    parser.add_argument(
-        "-p", "--pid", type=values.pid, help="a launcher, rank or worker; default: your only job"
-    )
-    parser.add_argument(
-        "--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long"
-    )
+    parser.add_argument("-p", "--pid", type=values.pid, help="a launcher, rank or worker; default: your only job")
+    parser.add_argument("--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long")
     parser.add_argument("--in-slurm-job", help=argparse.SUPPRESS)
     parser.set_defaults(host=None, slurm=None, file=None)
     if file:
         parser.add_argument("file", nargs="?", type=os.path.expanduser, metavar="FILE", help="a run file")
     if remote:
         where = parser.add_mutually_exclusive_group()
-        where.add_argument(
-            "--host", type=values.hosts, metavar="A,B=PID", help="watch these hosts through ssh"
-        )
-        where.add_argument(
-            "--slurm", type=values.slurm_job, metavar="JOBID", help="watch a SLURM job's nodes"
-        )
-        parser.add_argument(
-            "--remote-dltop", metavar="COMMAND", help="how to start dltop there, if not on the PATH"
-        )
+        where.add_argument("--host", type=values.hosts, metavar="A,B=PID", help="watch these hosts through ssh")
+        where.add_argument("--slurm", type=values.slurm_job, metavar="JOBID", help="watch a SLURM job's nodes")
+        parser.add_argument("--remote-dltop", metavar="COMMAND", help="how to start dltop there, if not on the PATH")
 
 
 def _ascii(parser: ArgumentParser) -> None:
@@ -76,9 +66,7 @@ def _run(parser: ArgumentParser) -> None:
 def _dump(parser: ArgumentParser) -> None:
     _job(parser, file=True)
     parser.add_argument("--only", type=values.pid, metavar="PID", help="just this process of the job")
-    parser.add_argument(
-        "--native", action="store_true", help="add C frames; this pauses each process for a moment"
-    )
+    parser.add_argument("--native", action="store_true", help="add C frames; this pauses each process for a moment")
     parser.add_argument("--full", action="store_true", help="fold nothing away")
     parser.add_argument("--json", action="store_true", help="print JSON")
     _ascii(parser)
@@ -95,13 +83,9 @@ def _report(parser: ArgumentParser) -> None:
 
 def _record(parser: ArgumentParser) -> None:
     _job(parser)
-    parser.add_argument(
-        "path", nargs="?", type=os.path.expanduser, metavar="FILE", help="default: a new file here"
-    )
+    parser.add_argument("path", nargs="?", type=os.path.expanduser, metavar="FILE", help="default: a new file here")
     parser.add_argument("-o", "--output", type=os.path.expanduser, metavar="FILE", help="the same as FILE")
-    parser.add_argument(
-        "--duration", type=values.seconds, metavar="S", help="default: until the job ends, or Ctrl-C"
-    )
+    parser.add_argument("--duration", type=values.seconds, metavar="S", help="default: until the job ends, or Ctrl-C")
     _interval(parser)
 
 
@@ -114,13 +98,9 @@ def _replay(parser: ArgumentParser) -> None:
 
 def _tune(parser: ArgumentParser) -> None:
     _job(parser, remote=False, file=True)
-    parser.add_argument(
-        "--workers", type=values.wholes(0, 1024), default=(), metavar="2,4,8", help="default: a search"
-    )
-    parser.add_argument(
-        "--prefetch", type=values.wholes(1, 128), default=(), metavar="2,8", help="prefetch factors"
-    )
-    parser.add_argument("--loader", metavar="NAME", help="default: the one with most batches")
+    parser.add_argument("--workers", type=values.wholes(0, 1024), default=(), metavar="2,4,8", help="default: a search")
+    parser.add_argument("--prefetch", type=values.wholes(1, 128), default=(), metavar="2,8", help="prefetch factors")
+    parser.add_argument("--loader", metavar="NAME", help="default: the one iterated longest")
     parser.add_argument("--rank", type=values.whole(0, 10**9), help="default: the one that waits most")
     parser.add_argument("--json", action="store_true", help="print JSON")
     _ascii(parser)
@@ -142,9 +122,7 @@ def _bench(parser: ArgumentParser) -> None:
     )
     add("--batch-size", type=values.wholes(1, 10**7), metavar="32,64", help="default: the loader's, or 32")
     add("--prefetch", type=values.wholes(1, 128), metavar="2,8", help="default: the loader's, or 2")
-    add(
-        "--pin", type=values.switches, metavar="on|off|both", help="default: the loader's; both with --device"
-    )
+    add("--pin", type=values.switches, metavar="on|off|both", help="default: the loader's; both with --device")
     add(
         "--step-ms",
         type=values.milliseconds,
@@ -186,9 +164,7 @@ def _bench(parser: ArgumentParser) -> None:
 def _export(parser: ArgumentParser) -> None:
     _job(parser, file=True)
     form = parser.add_mutually_exclusive_group(required=True)
-    form.add_argument(
-        "--trace", type=os.path.expanduser, metavar="FILE", help="write the recent batches for Perfetto"
-    )
+    form.add_argument("--trace", type=os.path.expanduser, metavar="FILE", help="write the recent batches for Perfetto")
     form.add_argument("--prometheus", type=values.whole(0, 65535), metavar="PORT", help="serve metrics")
     parser.add_argument("--bind", default="127.0.0.1", metavar="ADDRESS", help="to serve on (127.0.0.1)")
     _interval(parser)
@@ -202,10 +178,8 @@ def _compare(parser: ArgumentParser) -> None:
             metavar=name.upper(),
             help="a run file, a recording, --json output or a PID",
         )
-    parser.add_argument(
-        "--fail-if-slower", type=values.percent, metavar="PERCENT", help="exit with 3 if it is"
-    )
-    parser.add_argument("--loader", metavar="NAME", help="default: the one with most batches")
+    parser.add_argument("--fail-if-slower", type=values.percent, metavar="PERCENT", help="exit with 3 if it is")
+    parser.add_argument("--loader", metavar="NAME", help="default: the one iterated longest")
     parser.add_argument("--json", action="store_true", help="print JSON")
     _ascii(parser)
 
@@ -228,9 +202,7 @@ def parse(argv: list[str]) -> Namespace:
         configure, handler, description = COMMANDS[argv[0]]
         parser, argv = _Parser(f"dltop {argv[0]}", description=description), argv[1:]
     else:
-        listing = "\n".join(
-            f"  dltop {name:<9}{description}" for name, (_, _, description) in COMMANDS.items()
-        )
+        listing = "\n".join(f"  dltop {name:<9}{description}" for name, (_, _, description) in COMMANDS.items())
         parser = _Parser(
             "dltop",
             description="Watch a PyTorch job's input pipeline.",
@@ -247,8 +219,6 @@ def parse(argv: list[str]) -> Namespace:
     configure(parser)
     parser.set_defaults(handler=handler, usage_error=parser.error)
     options = parser.parse_args(argv)
-    if getattr(options, "file", None) and any(
-        getattr(options, name, None) for name in ("pid", "host", "slurm")
-    ):
+    if getattr(options, "file", None) and any(getattr(options, name, None) for name in ("pid", "host", "slurm")):
         parser.error("give a file or a running job, not both")
     return options

@@ -51,9 +51,7 @@ def say(message: str) -> None:
 def created(path: str, replace: bool) -> Iterator[BinaryIO]:
     """A file that only its owner can read: it names paths, hosts and error messages."""
     try:
-        with open(
-            path, "wb" if replace else "xb", opener=lambda name, flags: os.open(name, flags, 0o600)
-        ) as file:
+        with open(path, "wb" if replace else "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file
     except FileExistsError:
         raise DltopError(f"{path} exists: remove it, or name another file") from None

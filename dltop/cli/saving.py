@@ -49,7 +49,8 @@ def record(options: Namespace) -> int:
                 if options.duration and time.monotonic() - began >= options.duration:
                     break
     console.say(
-        f"saved {units.plural(recorder.snapshots, 'snapshot')} ({units.size(os.path.getsize(path))}); see `dltop replay {path}`"
+        f"saved {units.plural(recorder.snapshots, 'snapshot')} "
+        f"({units.size(os.path.getsize(path))}); see `dltop replay {path}`"
     )
     return 0
 
@@ -81,9 +82,7 @@ def _write_trace(options: Namespace) -> int:
     if os.path.isfile(options.trace) and os.access(options.trace, os.R_OK):
         with open(options.trace, "rb") as existing:
             if existing.read(5) == b"DLTOP":
-                raise DltopError(
-                    f"{options.trace} is one of dltop's own files: --trace names the file to write"
-                )
+                raise DltopError(f"{options.trace} is one of dltop's own files: --trace names the file to write")
     with closing(sources.any_run(options, prefer_running=True)) as feed:
         feed.snapshot()
         content = trace(feed.job.recorded())
@@ -92,9 +91,7 @@ def _write_trace(options: Namespace) -> int:
         raise DltopError("there are no batch timings to trace: the job needs the hook, and a first batch")
     with console.created(options.trace, replace=True) as file:
         file.write(json.dumps(content).encode())
-    console.say(
-        f"wrote {units.plural(slices, 'slice')} to {options.trace}; open it at https://ui.perfetto.dev"
-    )
+    console.say(f"wrote {units.plural(slices, 'slice')} to {options.trace}; open it at https://ui.perfetto.dev")
     return 0
 
 

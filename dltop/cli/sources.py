@@ -51,9 +51,7 @@ def any_run(options: Namespace, prefer_running: bool = False) -> LocalFeed:
 def _choose(options: Namespace) -> int:
     jobs = discovery.own_jobs(options.in_slurm_job)
     if not jobs:
-        raise DltopError(
-            "none of your processes is using a DataLoader: name one with --pid, or see `dltop report`"
-        )
+        raise DltopError("none of your processes is using a DataLoader: name one with --pid, or see `dltop report`")
     if len(jobs) == 1:
         return jobs[0].pid
     if not console.interactive():
@@ -67,9 +65,7 @@ def _choose(options: Namespace) -> int:
             *["no hook"] * (not job.hooked),
         ]
         print(f" {number:>2}  {printable(job.command)}  pid {job.pid}  {', '.join(facts)}", file=sys.stderr)
-    choices = {str(job.pid): job.pid for job in jobs} | {
-        str(number): job.pid for number, job in enumerate(jobs, 1)
-    }
+    choices = {str(job.pid): job.pid for job in jobs} | {str(number): job.pid for number, job in enumerate(jobs, 1)}
     while True:
         print(f"Which job (1-{len(jobs)}, or q)? ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.readline()

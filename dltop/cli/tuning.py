@@ -80,9 +80,7 @@ def _plan(options: Namespace) -> benching.Plan:
 
 def bench(options: Namespace) -> int:
     def progress(done: int, total: int, label: str) -> None:
-        text = plain(
-            [[(f"{plots.bar(done, total, 20)} {done + 1}/{total} {label}", "")]], console.ascii_only(options)
-        )
+        text = plain([[(f"{plots.bar(done, total, 20)} {done + 1}/{total} {label}", "")]], console.ascii_only(options))
         sys.stderr.write(f"\r\x1b[K{text.rstrip()}" if sys.stderr.isatty() else text)
         sys.stderr.flush()
 
@@ -112,7 +110,5 @@ def compare(options: Namespace) -> int:
         console.write(json_line(comparison))
     else:
         console.show(comparing.comparison_page(comparison, console.width()), options)
-    too_slow = (
-        options.fail_if_slower is not None and comparison.speed_change_percent < -options.fail_if_slower
-    )
+    too_slow = options.fail_if_slower is not None and comparison.speed_change_percent < -options.fail_if_slower
     return console.ALARM if too_slow else 0

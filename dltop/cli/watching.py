@@ -59,16 +59,12 @@ def dump(options: Namespace) -> int:
     from dltop.view.stacks import stacks
 
     remote = options.host or options.slurm
-    with closing(
-        sources.running_job(options) if remote else sources.any_run(options, prefer_running=True)
-    ) as feed:
+    with closing(sources.running_job(options) if remote else sources.any_run(options, prefer_running=True)) as feed:
         settled(feed, patient=False)
         processes = feed.dump(Scope("process", pid=options.only) if options.only else Scope(), options.native)
     if not processes:
         raise DltopError(
-            f"PID {options.only} is not one of this job's processes"
-            if options.only
-            else "the job has no process"
+            f"PID {options.only} is not one of this job's processes" if options.only else "the job has no process"
         )
     if options.json:
         console.write(json_line(Dumps(SCHEMA, tuple(processes))))

@@ -18,18 +18,12 @@ THREADS_PER_CORE = 1.5
 
 def used_up(rank: Rank) -> bool:
     cpu = rank.cpu
-    return (
-        cpu.free is not None
-        and cpu.usable is not None
-        and cpu.free < max(FREE_CORES, FREE_SHARE * cpu.usable)
-    )
+    return cpu.free is not None and cpu.usable is not None and cpu.free < max(FREE_CORES, FREE_SHARE * cpu.usable)
 
 
 def _wants_cpu(rank: Rank, loader: Loader) -> bool:
     own_share = (rank.cpu.used or 0) / (rank.cpu.usable or 1)
-    return (cpu_demand(loader) or 0) >= CPU_BOUND_SHARE or (
-        bool(loader.workers) and own_share >= 1 - 2 * FREE_SHARE
-    )
+    return (cpu_demand(loader) or 0) >= CPU_BOUND_SHARE or (bool(loader.workers) and own_share >= 1 - 2 * FREE_SHARE)
 
 
 def thread_oversubscription(rank: Rank, loader: Loader) -> Finding | None:
@@ -42,7 +36,10 @@ def thread_oversubscription(rank: Rank, loader: Loader) -> Finding | None:
     competing = used_up(rank) or (rank.cpu.used or 0) >= (1 - 3 * FREE_SHARE) * usable
     if each < POOL_THREADS or each * len(working(loader)) < THREADS_PER_CORE * usable or not competing:
         return None
-    because = f"each of {units.plural(len(loader.workers), 'worker')} runs {each:.0f} busy threads, on {units.plural(usable, 'core')}"
+    because = (
+        f"each of {units.plural(len(loader.workers), 'worker')} runs "
+        f"{each:.0f} busy threads, on {units.plural(usable, 'core')}"
+    )
     fix = "Give each worker one thread: torch.set_num_threads(1) and cv2.setNumThreads(0) there, and OMP_NUM_THREADS=1."
     return slow("thread-oversubscription", rank, loader, because, fix)
 
@@ -60,7 +57,10 @@ def cpu_restricted(rank: Rank, loader: Loader) -> Finding | None:
         return slow("cpu-restricted", rank, loader, because, fix)
     idle_elsewhere = (cpu.idle_on_machine or 0) - (cpu.free or 0)
     if cpu.allowed < cpu.machine and idle_elsewhere >= IDLE_ELSEWHERE_CORES:
-        because = f"affinity keeps loading on {cpu.allowed} of {cpu.machine} cores, while {idle_elsewhere:.1f} others are idle"
+        because = (
+            f"affinity keeps loading on {cpu.allowed} of {cpu.machine} cores, "
+            f"while {idle_elsewhere:.1f} others are idle"
+        )
         fix = "Widen it: taskset, SLURM's --cpus-per-task, or os.sched_setaffinity in worker_init_fn."
         return slow("cpu-restricted", rank, loader, because, fix)
     return None

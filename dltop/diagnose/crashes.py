@@ -20,9 +20,7 @@ def _current(rank: Rank, loader: Loader, kinds: tuple[str, ...], shown_s: float)
         return None
     # With no batch since from any loader, nothing says that the job got over it.
     moved_on = failure.batches_since or any(
-        other.batches and (other.for_s or 0) < failure.ago_s - 1
-        for other in rank.loaders
-        if other is not loader
+        other.batches and (other.for_s or 0) < failure.ago_s - 1 for other in rank.loaders if other is not loader
     )
     if rank.status == "finished" and moved_on:
         return None
@@ -68,9 +66,7 @@ def worker_died(rank: Rank, loader: Loader) -> Finding | None:
     name = f"the worker with PID {death.pid}" if death.worker is None else f"worker {death.worker}"
     size = f", last seen at {units.size(death.rss_bytes)} RSS" if death.rss_bytes else ""
     summary = f"{name} {units.exit_cause(death.exit_code)}{doing(death)}{size}{evidence}"
-    return found(
-        "worker-died", rank, loader, summary, fix, worker=death.worker, sample=death.sample, frame=death.frame
-    )
+    return found("worker-died", rank, loader, summary, fix, worker=death.worker, sample=death.sample, frame=death.frame)
 
 
 def worker_error(rank: Rank, loader: Loader) -> Finding | None:
@@ -128,10 +124,10 @@ def job_died(rank: Rank) -> Finding | None:
         )
     worker = max(busy, key=lambda worker: (worker.id == loader.queue.owed_by, worker.for_s or 0))
     subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"
-    summary = f"the training process {cause} while {subject} had spent {units.seconds(worker.for_s)}{doing(worker)}{evidence}"
-    return found(
-        "job-died", rank, loader, summary, fix, worker=worker.id, sample=worker.sample, frame=worker.frame
+    summary = (
+        f"the training process {cause} while {subject} had spent {units.seconds(worker.for_s)}{doing(worker)}{evidence}"
     )
+    return found("job-died", rank, loader, summary, fix, worker=worker.id, sample=worker.sample, frame=worker.frame)
 
 
 LOADER_RULES = (worker_died, worker_error)

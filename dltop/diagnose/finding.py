@@ -67,11 +67,7 @@ def doing(work: Worker | Failure) -> str:
         return f" on sample {work.sample}"
     if work.sample_text:
         kind = (
-            "samples "
-            if work.sample_text.startswith("[")
-            else ""
-            if work.sample_text.startswith("item")
-            else "sample "
+            "samples " if work.sample_text.startswith("[") else "" if work.sample_text.startswith("item") else "sample "
         )
         return f" on {kind}{work.sample_text}"
     return {"collating": " in collate_fn", "starting": " while starting up"}.get(work.phase or "", "")

@@ -100,12 +100,8 @@ def batch_lost(rank: Rank, loader: Loader) -> Finding | None:
     if (lost := loader.lost) and waited_s >= DROPPED_AFTER_S:
         summary = f"worker {lost.worker} finished a batch that could not be pickled ({lost.exception}: {lost.message})"
         fix = "Return plain tensors and do this work in __getitem__, where errors reach the loop; set timeout= too."
-        return found(
-            "batch-lost", rank, loader, summary, fix, worker=lost.worker, frame=lost.frame, for_s=waited_s
-        )
-    worker = next(
-        (w for w in loader.workers if w.id is not None and w.id == loader.queue.undelivered_by), None
-    )
+        return found("batch-lost", rank, loader, summary, fix, worker=lost.worker, frame=lost.frame, for_s=waited_s)
+    worker = next((w for w in loader.workers if w.id is not None and w.id == loader.queue.undelivered_by), None)
     # The loop may have spent most of its wait on the fetch, so count from when that ended too.
     if worker is None or min(waited_s, worker.for_s or 0) < max(LOST_AFTER_S, loader.stall_after_s or 0):
         return None
@@ -113,12 +109,8 @@ def batch_lost(rank: Rank, loader: Loader) -> Finding | None:
         return None
     where = "is stuck being unpickled" if loader.phase == "receiving" else "has not arrived"
     summary = f"worker {worker.id} finished the batch that the loop is waiting for, and it {where}"
-    fix = (
-        "Dump the stacks and look at QueueFeederThread and the pin thread; set timeout= so that this raises."
-    )
-    return found(
-        "batch-lost", rank, loader, summary, fix, worker=worker.id, frame=rank.main.frame, for_s=waited_s
-    )
+    fix = "Dump the stacks and look at QueueFeederThread and the pin thread; set timeout= so that this raises."
+    return found("batch-lost", rank, loader, summary, fix, worker=worker.id, frame=rank.main.frame, for_s=waited_s)
 
 
 def source_stalled(rank: Rank, loader: Loader) -> Finding | None:
@@ -128,18 +120,14 @@ def source_stalled(rank: Rank, loader: Loader) -> Finding | None:
     if not loader.waiting or not (unseen or own_code):
         return None
     main = rank.main
-    limit_s = (
-        loader.stall_after_s if unseen else max(SILENT_S, HISTORY_FACTOR * (loader.run.longest_wait_s or 0))
-    )
+    limit_s = loader.stall_after_s if unseen else max(SILENT_S, HISTORY_FACTOR * (loader.run.longest_wait_s or 0))
     busy = (main.cpu_percent or 0) >= 50
     if main.cpu_percent is None or (loader.for_s or 0) < (limit_s or (DOZING_S * (4 if busy else 1))):
         return None
     if own_code and not is_idle(rank):
         return None
     what = (
-        f"is spinning at {units.number(main.cpu_percent)}% CPU"
-        if busy
-        else f"is blocked{waiting_on(main.blocked_on)}"
+        f"is spinning at {units.number(main.cpu_percent)}% CPU" if busy else f"is blocked{waiting_on(main.blocked_on)}"
     )
     code = "main-stalled" if own_code else "worker-spinning" if busy else "worker-blocked"
     summary = f"{'the sampler' if own_code else f'the source {loader.name}'} {what}"
@@ -185,18 +173,14 @@ def main_stalled(rank: Rank) -> Finding | None:
     if not rank.loaders and (not rank.has_torch or (blocked and blocked.kind == "child")):
         return None
     silent_s = min(main.quiet_s or 0, main.for_s or 0)
-    if (
-        blocked
-        and not blocked.timed
-        and silent_s >= max(SILENT_S, HISTORY_FACTOR * (rank.longest_quiet_s or 0))
-    ):
+    if blocked and not blocked.timed and silent_s >= max(SILENT_S, HISTORY_FACTOR * (rank.longest_quiet_s or 0)):
         for_s = silent_s
     else:
         # Sleeping and polling may be how this job checkpoints, so judge by what it has done before.
+        chief = rank.chief_loader
+        longest_pause_s = max(longest_step_s(rank), (chief and chief.run.longest_pause_s) or 0)
         for_s = min(main.for_s or 0, max(silent_s, main.idle_s or 0))
-        if for_s < max(
-            DOZING_S, HISTORY_FACTOR * longest_step_s(rank), HISTORY_FACTOR * (rank.longest_quiet_s or 0)
-        ):
+        if for_s < max(DOZING_S, HISTORY_FACTOR * longest_pause_s, HISTORY_FACTOR * (rank.longest_quiet_s or 0)):
             return None
     summary = f"the training thread is blocked{waiting_on(blocked)} outside the loader, using no CPU and doing no I/O"
     fix = "The loader is not to blame. " + {

@@ -25,18 +25,13 @@ def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[Past
     episodes = list(earlier or _before_attaching(snapshot))
     for finding in snapshot.findings:
         for position, episode in reversed(list(enumerate(episodes))):
-            if (
-                _identity(episode.finding) == _identity(finding)
-                and snapshot.time - episode.last_at < SAME_EPISODE_S
-            ):
+            if _identity(episode.finding) == _identity(finding) and snapshot.time - episode.last_at < SAME_EPISODE_S:
                 episodes[position] = PastFinding(episode.first_at, snapshot.time, finding)
                 break
         else:
             episodes.append(PastFinding(snapshot.time - (finding.for_s or 0), snapshot.time, finding))
     # A bare wait that soon got its cause was only the first sight of that cause.
-    explained = {
-        (f.host, f.rank) for f in snapshot.findings if f.code != "input-wait" and f.state != "healthy"
-    }
+    explained = {(f.host, f.rank) for f in snapshot.findings if f.code != "input-wait" and f.state != "healthy"}
     return tuple(
         episode
         for episode in episodes
@@ -55,7 +50,5 @@ def _before_attaching(snapshot: Snapshot) -> list[PastFinding]:
                 as_it_happened = loader._replace(failure=failure._replace(ago_s=0, batches_since=0))
                 findings = (rule(rank._replace(loaders=()), as_it_happened) for rule in crashes.LOADER_RULES)
                 if finding := next(filter(None, findings), None):
-                    episodes.append(
-                        PastFinding(snapshot.time - failure.ago_s, snapshot.time - failure.ago_s, finding)
-                    )
+                    episodes.append(PastFinding(snapshot.time - failure.ago_s, snapshot.time - failure.ago_s, finding))
     return episodes

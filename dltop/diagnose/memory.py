@@ -31,7 +31,9 @@ def _time_left(rank: Rank, bytes_per_s: float) -> str:
     if memory.limit_bytes is None or memory.used_bytes is None:
         return ""
     left_s = max(0, memory.limit_bytes - memory.used_bytes) / bytes_per_s
-    return f"; at this rate the {memory.limited_by}'s {units.size(memory.limit_bytes)} is full in {units.seconds(left_s)}"
+    return (
+        f"; at this rate the {memory.limited_by}'s {units.size(memory.limit_bytes)} is full in {units.seconds(left_s)}"
+    )
 
 
 def _subject(workers: list[Worker]) -> str:
@@ -58,12 +60,13 @@ def copy_on_read(rank: Rank, loader: Loader) -> Finding | None:
     room = (rank.memory.limit_bytes or 0) - (rank.memory.used_bytes or 0)
     # Copying ends when nothing is shared any more, which may be well short of the limit.
     outlook = (
-        _time_left(rank, rate)
-        if shared >= room
-        else f"; up to {units.size(shared)} more can be copied, which fits"
+        _time_left(rank, rate) if shared >= room else f"; up to {units.size(shared)} more can be copied, which fits"
     )
     summary = f"the private memory of {_subject(workers)} grows by {units.size(rate)}/s while RSS stays flat{outlook}"
-    fix = "Reading Python objects after fork copies their pages. Keep the dataset's lists and dicts in NumPy or Arrow arrays."
+    fix = (
+        "Reading Python objects after fork copies their pages. "
+        "Keep the dataset's lists and dicts in NumPy or Arrow arrays."
+    )
     return found("copy-on-read", rank, loader, summary, fix)
 
 
@@ -74,11 +77,11 @@ def worker_leak(rank: Rank, loader: Loader) -> Finding | None:
         return None
     rate = sum(trend.per_s for trend in trends)
     span = units.seconds(min(trend.span_s for trend in trends))
-    summary = f"the RSS of {_subject(workers)} has grown for {span}, now by {units.size(rate)}/s{_time_left(rank, rate)}"
-    fix = "Bound the caches that the dataset fills (functools.lru_cache), and close what each sample opens."
-    return found(
-        "worker-leak", rank, loader, summary, fix, worker=workers[0].id if len(workers) == 1 else None
+    summary = (
+        f"the RSS of {_subject(workers)} has grown for {span}, now by {units.size(rate)}/s{_time_left(rank, rate)}"
     )
+    fix = "Bound the caches that the dataset fills (functools.lru_cache), and close what each sample opens."
+    return found("worker-leak", rank, loader, summary, fix, worker=workers[0].id if len(workers) == 1 else None)
 
 
 def batches_retained(rank: Rank) -> Finding | None:
@@ -86,7 +89,10 @@ def batches_retained(rank: Rank) -> Finding | None:
     if trend is None or not _growing(trend, RETAINED_SPAN_S, RETAINED_GROWTH, per_s=0.2):
         return None
     count, size = memory.shared_tensors or 1, memory.shared_tensor_bytes or 0
-    summary = f"the training process holds {count:,} shared tensors ({units.size(size)}), {units.number(trend.per_s)} more a second"
+    summary = (
+        f"the training process holds {count:,} shared tensors ({units.size(size)}), "
+        f"{units.number(trend.per_s)} more a second"
+    )
     ends = []
     if memory.descriptor_limit and memory.descriptors and memory.descriptors >= count:
         ends.append(
@@ -105,9 +111,7 @@ def batches_retained(rank: Rank) -> Finding | None:
     if ends:
         left_s, event = min(ends)
         summary += f"; {event} in {units.seconds(max(0, left_s))}"
-    fix = (
-        "The loop keeps tensors from its batches. Keep copies instead: `.clone()`, `.tolist()` or `.item()`."
-    )
+    fix = "The loop keeps tensors from its batches. Keep copies instead: `.clone()`, `.tolist()` or `.item()`."
     return found("batches-retained", rank, None, summary, fix)
 
 
@@ -116,15 +120,18 @@ def memory_pressure(rank: Rank) -> Finding | None:
     workers = [worker for loader in rank.loaders for worker in loader.workers]
     swapped = sum(process.swap_bytes or 0 for process in (rank.main, *workers))
     if swapped and (memory.swap_in_bytes_per_s or 0) >= SWAPPING_BYTES_PER_S:
-        summary = f"the job has {units.size(swapped)} in swap, and {units.size(memory.swap_in_bytes_per_s)}/s is being read back"
+        summary = (
+            f"the job has {units.size(swapped)} in swap, "
+            f"and {units.size(memory.swap_in_bytes_per_s)}/s is being read back"
+        )
     elif memory.limit_bytes and (memory.used_bytes or 0) >= FULL_SHARE * memory.limit_bytes:
-        summary = f"{units.size(memory.used_bytes)} of the {memory.limited_by}'s {units.size(memory.limit_bytes)} is in use"
+        summary = (
+            f"{units.size(memory.used_bytes)} of the {memory.limited_by}'s {units.size(memory.limit_bytes)} is in use"
+        )
     else:
         return None
     private = max((worker.uss_bytes or 0 for worker in workers), default=0)
-    fewer = (
-        f"Lower num_workers (each has up to {units.size(private)} of its own), or get" if private else "Get"
-    )
+    fewer = f"Lower num_workers (each has up to {units.size(private)} of its own), or get" if private else "Get"
     return found("memory-pressure", rank, None, summary, f"{fewer} more memory.")
 
 
@@ -142,11 +149,7 @@ def shm_pressure(rank: Rank) -> Finding | None:
 
 def root_causes(rank: Rank) -> list[Finding]:
     """Pressure is listed only where no growth explains it."""
-    leaks = [
-        finding
-        for loader in rank.loaders
-        if (finding := worker_leak(rank, loader) or copy_on_read(rank, loader))
-    ]
+    leaks = [finding for loader in rank.loaders if (finding := worker_leak(rank, loader) or copy_on_read(rank, loader))]
     retained = batches_retained(rank)
     findings = [*leaks, retained or shm_pressure(rank), None if leaks or retained else memory_pressure(rank)]
     return [finding for finding in findings if finding]

@@ -33,25 +33,17 @@ OBSERVED_ENOUGH_S = 2.0
 
 def _restart_bound(loader: Loader) -> bool:
     restarts, settings = loader.restarts, loader.settings
-    has_startup = (
-        bool(settings.num_workers) and not settings.persistent_workers
-    ) or settings.kind == "iterable"
+    has_startup = (bool(settings.num_workers) and not settings.persistent_workers) or settings.kind == "iterable"
     return restarts is not None and has_startup and restarts.wait_share >= MOST
 
 
 def worker_startup(rank: Rank, loader: Loader) -> Finding | None:
     restarts = loader.restarts
-    if (
-        not restarts
-        or not _restart_bound(loader)
-        or restarts.mean_s < COSTLY_RESTART_SHARE * restarts.epoch_s
-    ):
+    if not restarts or not _restart_bound(loader) or restarts.mean_s < COSTLY_RESTART_SHARE * restarts.epoch_s:
         return None
     cost = f"{units.seconds(restarts.mean_s)} of each {units.seconds(restarts.epoch_s)} epoch"
     if loader.settings.persistent_workers or not loader.settings.num_workers:
-        fix = (
-            "Make the dataset's __iter__ cheaper (a smaller shuffle buffer), or let it run on across epochs."
-        )
+        fix = "Make the dataset's __iter__ cheaper (a smaller shuffle buffer), or let it run on across epochs."
         return found("worker-startup", rank, loader, f"restarting the dataset takes {cost}", fix)
     persistent = loader.advice and loader.advice.persistent_workers
     fix = (predicted(loader) if persistent else None) or "Set persistent_workers=True."
@@ -81,24 +73,20 @@ def slow_handoff(rank: Rank, loader: Loader) -> Finding | None:
     else:
         serial_ms = (stages.receive or 0) + (stages.pin or 0)
         # Receiving needs the worker's GIL, so it is slow beside any busy worker; that is no cause.
-        bound = serial_ms >= MOST * (stages.wait or math.inf) and (
-            busy_share(loader) < 0.9 or serial_ms > work_ms
-        )
+        bound = serial_ms >= MOST * (stages.wait or math.inf) and (busy_share(loader) < 0.9 or serial_ms > work_ms)
     total_ms = serial_ms + (stages.send or 0)
     if not bound and (stages.send or 0) * MOST <= work_ms:
         return None
     if not total_ms:
         return None
     tensors = loader.batch_tensors or 0
-    because = f"handing a batch over takes {units.milliseconds(total_ms)}, against {units.milliseconds(work_ms)} to make it"
+    because = (
+        f"handing a batch over takes {units.milliseconds(total_ms)}, against {units.milliseconds(work_ms)} to make it"
+    )
     if tensors >= MANY_TENSORS:
-        fix = (
-            f"Each of a batch's {tensors:.0f} tensors crosses on its own: join them into a few in collate_fn."
-        )
+        fix = f"Each of a batch's {tensors:.0f} tensors crosses on its own: join them into a few in collate_fn."
     elif (stages.pin or 0) >= MOST * total_ms:
-        fix = (
-            f"Pinning {units.size(loader.batch_bytes)} takes most of it: send uint8, and convert on the GPU."
-        )
+        fix = f"Pinning {units.size(loader.batch_bytes)} takes most of it: send uint8, and convert on the GPU."
     else:
         fix = "Return a few small-typed tensors from collate_fn: arrays and Python objects are pickled through a pipe."
     return slow("slow-handoff", rank, loader, because, fix, hot=False)
@@ -107,14 +95,14 @@ def slow_handoff(rank: Rank, loader: Loader) -> Finding | None:
 def idle_workers(rank: Rank, loader: Loader) -> Finding | None:
     most = max((worker.batches or 0 for worker in loader.workers), default=0)
     idle = [
-        w
-        for w in loader.workers
-        if w.state in ("no data", "exited") and (w.batches or 0) <= IDLE_WORKER_SHARE * most
+        w for w in loader.workers if w.state in ("no data", "exited") and (w.batches or 0) <= IDLE_WORKER_SHARE * most
     ]
     if loader.settings.kind != "iterable" or not idle or not most:
         return None
     total = len(loader.workers)
-    because = f"{len(idle)} of {total} workers ran out of data after at most {max(w.batches or 0 for w in idle)} batches"
+    because = (
+        f"{len(idle)} of {total} workers ran out of data after at most {max(w.batches or 0 for w in idle)} batches"
+    )
     fix = f"Split the data into at least {total} shards of like size for each rank, or shard by sample."
     return slow("idle-workers", rank, loader, because, fix)
 
@@ -126,12 +114,13 @@ def slow_sample(rank: Rank, loader: Loader) -> Finding | None:
     worst = outliers.worst
     name = "one sample" if worst.sample is None else f"sample {worst.sample}"
     place = "" if worst.worker is None else f" in worker {worst.worker}"
-    because = f"{name} took {units.milliseconds(worst.ms)}{place}, where {units.milliseconds(outliers.usual_sample_ms)} is usual"
+    because = (
+        f"{name} took {units.milliseconds(worst.ms)}{place}, "
+        f"where {units.milliseconds(outliers.usual_sample_ms)} is usual"
+    )
     fix = "Trim, split or precompute such samples."
     if len(loader.workers) > 1:
-        fix += " " + (
-            predicted(loader) or "in_order=False or a larger prefetch_factor lets other workers go on."
-        )
+        fix += " " + (predicted(loader) or "in_order=False or a larger prefetch_factor lets other workers go on.")
     return slow("slow-sample", rank, loader, because, fix)._replace(worker=worst.worker, sample=worst.sample)
 
 
@@ -139,8 +128,12 @@ def slow_collate(rank: Rank, loader: Loader) -> Finding | None:
     fetch_ms, collate_ms = loader.stage_ms.fetch, loader.stage_ms.collate
     if fetch_ms is None or not collate_ms or collate_ms <= fetch_ms or not fetch_bound(loader):
         return None
-    because = f"collate_fn takes {units.milliseconds(collate_ms)} a batch, against {units.milliseconds(fetch_ms)} to fetch it"
-    fix = f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one preallocated tensor, with no Python loop over elements."
+    because = (
+        f"collate_fn takes {units.milliseconds(collate_ms)} a batch, against {units.milliseconds(fetch_ms)} to fetch it"
+    )
+    fix = (
+        f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one preallocated tensor, with no Python loop over elements."
+    )
     return slow("slow-collate", rank, loader, because, fix)
 
 
@@ -170,7 +163,10 @@ def too_few_workers(rank: Rank, loader: Loader) -> Finding | None:
         because = "num_workers=0, so the loop itself loads each batch"
     because += f" ({units.milliseconds(work_ms)} a batch), with {rank.cpu.free:.1f} of {rank.cpu.usable:g} cores free"
     if cores.used_up(rank):
-        fix = "Fetching mostly waits, but other work has taken the cores: free some, or fetch a batch's samples concurrently."
+        fix = (
+            "Fetching mostly waits, but other work has taken the cores: "
+            "free some, or fetch a batch's samples concurrently."
+        )
     else:
         needed = max(count + 1, math.ceil(work_ms / max(stages.outside or 0, 0.1)))
         affordable = count + max(1, int(rank.cpu.free / max(loader.fetch_cpu_fraction or 1.0, 0.05)))
@@ -189,20 +185,17 @@ def input_wait(rank: Rank, loader: Loader) -> Finding:
             "Add the hook to learn the cause; the hot lines show where time goes.",
         )
     if loader.settings.kind == "watched":
-        because = f"{loader.name} yields an item every {units.seconds(1 / loader.batches_per_s if loader.batches_per_s else None)}"
-        return slow(
-            "input-wait", rank, loader, because, "Speed the source up, or run more of it in parallel."
+        because = (
+            f"{loader.name} yields an item every "
+            f"{units.seconds(1 / loader.batches_per_s if loader.batches_per_s else None)}"
         )
+        return slow("input-wait", rank, loader, because, "Speed the source up, or run more of it in parallel.")
     if _in_unusual_wait(loader):
         because = f"it has now waited {units.seconds(loader.for_s)} for one batch"
-        return slow(
-            "input-wait", rank, loader, because, "If this goes on, dltop will name the worker.", hot=False
-        )
+        return slow("input-wait", rank, loader, because, "If this goes on, dltop will name the worker.", hot=False)
     if rank.observed_s < OBSERVED_ENOUGH_S or fetch_bound(loader):
         return slow("input-wait", rank, loader, "", "Looking for the cause.")
-    because = (
-        f"the workers are only {units.percent(busy_share(loader))} busy, so batches come or go in bursts"
-    )
+    because = f"the workers are only {units.percent(busy_share(loader))} busy, so batches come or go in bursts"
     return slow("input-wait", rank, loader, because, predicted(loader) or "Try a larger prefetch_factor.")
 
 

@@ -12,7 +12,7 @@ from dltop.model.snapshot import Finding, Frame, Loader, Rank, Worker
 STARVED_SHARE = 0.2
 MIN_WINDOW_S, MIN_BATCHES = 7.0, 3
 # A second loader, such as validation's, counts once it costs the whole run, or has taken over for this long.
-TAKEN_OVER_S = 120.0
+TAKEN_OVER_S, TAKEN_OVER_SHARE = 120.0, 0.05
 BUSY_WORKERS = 0.6
 WORTHWHILE_GAIN = 1.05
 
@@ -25,16 +25,14 @@ def lost_share(loader: Loader) -> float:
 
 
 def seen_enough(loader: Loader) -> bool:
-    return (loader.window_s or 0) >= MIN_WINDOW_S and (
-        loader.batches is None or loader.batches >= MIN_BATCHES
-    )
+    return (loader.window_s or 0) >= MIN_WINDOW_S and (loader.batches is None or loader.batches >= MIN_BATCHES)
 
 
 def matters(rank: Rank, loader: Loader) -> bool:
     chief = rank.chief_loader
     if loader.background or chief is None or not seen_enough(loader):
         return False
-    if loader is chief or (chief.for_s or 0) >= TAKEN_OVER_S:
+    if loader is chief or (chief.for_s or 0) >= max(TAKEN_OVER_S, TAKEN_OVER_SHARE * (chief.run.seconds or 0)):
         return True
     waited_s = (loader.run.wait_fraction or 0) * (loader.run.seconds or 0)
     return waited_s >= STARVED_SHARE * max(other.run.seconds or 0 for other in rank.loaders)
@@ -70,9 +68,7 @@ def hot_frame(rank: Rank) -> Frame | None:
     by_function: dict[tuple[str, str], float] = defaultdict(float)
     for line in rank.hot_lines:
         by_function[line.frame.file, line.frame.function] += line.share
-    ranked = sorted(
-        rank.hot_lines, key=lambda line: (by_function[line.frame.file, line.frame.function], line.share)
-    )
+    ranked = sorted(rank.hot_lines, key=lambda line: (by_function[line.frame.file, line.frame.function], line.share))
     return ranked[-1].frame if ranked else None
 
 
@@ -89,9 +85,7 @@ def predicted(loader: Loader) -> str | None:
         return None
     now = {**settings._asdict(), "prefetch_factor": settings.prefetch_factor or 2}
     names = ("num_workers", "prefetch_factor", "in_order", "persistent_workers")
-    changes = ", ".join(
-        f"{name}={getattr(advice, name)}" for name in names if getattr(advice, name) != now[name]
-    )
+    changes = ", ".join(f"{name}={getattr(advice, name)}" for name in names if getattr(advice, name) != now[name])
     return f"Set {changes}: predicted {units.number(advice.batches_per_s)} batches/s, {advice.gain:.1f} times as fast."
 
 
@@ -100,8 +94,6 @@ def slow(code: str, rank: Rank, loader: Loader, because: str, fix: str, *, hot: 
     if loader.gpu_idle and loader.gpu_idle.fraction is not None:
         symptom = f"the GPU is idle {units.percent(share)} of the time"
     else:
-        symptom = (
-            f"the loop waits {'an estimated ' if loader.estimated else ''}{units.percent(share)} of the time"
-        )
+        symptom = f"the loop waits {'an estimated ' if loader.estimated else ''}{units.percent(share)} of the time"
     summary = f"{symptom}: {because}" if because else symptom
     return found(code, rank, loader, summary, fix, frame=hot_frame(rank) if hot else None)

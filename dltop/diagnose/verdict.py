@@ -29,20 +29,13 @@ def findings_of(rank: Rank) -> list[Finding]:
         raised = rank.ending is not None and rank.ending.exception is not None
         # A failure that the job went on from is not why it ended.
         last = [
-            f
-            for f in crashed
-            for x in rank.loaders
-            if x.name == f.loader and x.failure and not x.failure.batches_since
+            f for f in crashed for x in rank.loaders if x.name == f.loader and x.failure and not x.failure.batches_since
         ]
         return last if last and (raised or not died) else [*last, *filter(None, [died])]
     leaks = memory.root_causes(rank)
     if stopped := hangs.main_stopped(rank):
         return [stopped]
-    if (
-        urgent := crashed
-        or _first(hangs.LOADER_RULES, rank)
-        or list(filter(None, [hangs.main_stalled(rank)]))
-    ):
+    if urgent := crashed or _first(hangs.LOADER_RULES, rank) or list(filter(None, [hangs.main_stalled(rank)])):
         return urgent + leaks
     slow = _first([slowness.root_cause], rank)
     if any(f.code == "memory-pressure" for f in leaks):  # swapping looks like slow storage
@@ -63,13 +56,9 @@ def _too_early(rank: Rank) -> bool:
         return True
     # Without the hook there is no past: whatever has not moved since attaching may be hung.
     unmoved_s = rank.observed_s - SUSPICIOUS_S
-    stuck = [
-        w for w in chief.fetchers if w.phase != "idle" and max(w.for_s or 0, w.quiet_s or 0) >= unmoved_s
-    ]
+    stuck = [w for w in chief.fetchers if w.phase != "idle" and max(w.for_s or 0, w.quiet_s or 0) >= unmoved_s]
     return (
-        bool(stuck)
-        or (rank.main.quiet_s or 0) >= unmoved_s
-        or (chief.wait_fraction or 0) >= starvation.STARVED_SHARE
+        bool(stuck) or (rank.main.quiet_s or 0) >= unmoved_s or (chief.wait_fraction or 0) >= starvation.STARVED_SHARE
     )
 
 
@@ -97,13 +86,11 @@ def diagnose(snapshot: Snapshot) -> Snapshot:
     urgency = list(CAUSES)
     findings.sort(key=lambda finding: urgency.index(finding.state))
     judged = tuple(rank._replace(state=_state_of(rank, findings)) for rank in snapshot.ranks)
-    states = {rank.state for rank in judged if rank.status != "lost"}
+    states = {rank.state for rank in judged if rank.running}
     if findings and findings[0].state != "healthy":
         state = findings[0].state
     elif snapshot.ended:
         state = "finished"
     else:
         state = "healthy" if "healthy" in states and "starting" not in states else "starting"
-    return snapshot._replace(
-        state=state, findings=() if state == "starting" else tuple(findings), ranks=judged
-    )
+    return snapshot._replace(state=state, findings=() if state == "starting" else tuple(findings), ranks=judged)

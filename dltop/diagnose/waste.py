@@ -23,12 +23,8 @@ def too_many_workers(rank: Rank, loader: Loader) -> Finding | None:
     if stages.fetch is None or not stages.outside or loader.fetch_ms.p99 is None:
         return None
     # Judged against the step itself, so that a pause in training does not make workers look spare.
-    needed = max(
-        1, math.ceil(HEADROOM * (stages.fetch + (stages.collate or 0) + (stages.send or 0)) / stages.outside)
-    )
-    needed = max(
-        needed, math.ceil(loader.fetch_ms.p99 / stages.outside / (loader.settings.prefetch_factor or 2))
-    )
+    needed = max(1, math.ceil(HEADROOM * (stages.fetch + (stages.collate or 0) + (stages.send or 0)) / stages.outside))
+    needed = max(needed, math.ceil(loader.fetch_ms.p99 / stages.outside / (loader.settings.prefetch_factor or 2)))
     if needed > count / 2:
         return None
     private = sum(worker.uss_bytes or 0 for worker in loader.workers) * (count - needed) / count
@@ -42,9 +38,7 @@ def unpinned_memory(rank: Rank, loader: Loader) -> Finding | None:
     if not on_gpu or loader.settings.pin_memory is not False or (loader.batch_bytes or 0) < LARGE_BATCH_BYTES:
         return None
     summary = f"the job uses CUDA, and its batches of {units.size(loader.batch_bytes)} are not pinned"
-    return found(
-        "unpinned-memory", rank, loader, summary, "Set pin_memory=True, and copy with non_blocking=True."
-    )
+    return found("unpinned-memory", rank, loader, summary, "Set pin_memory=True, and copy with non_blocking=True.")
 
 
 LOADER_RULES = (too_many_workers, unpinned_memory)

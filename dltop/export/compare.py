@@ -34,9 +34,7 @@ class Comparison(NamedTuple):
 
 def _samples_per_s(loader: Loader) -> float | None:
     per_batch = loader.samples_per_batch or loader.settings.batch_size
-    return (
-        loader.run.batches_per_s * per_batch if per_batch and loader.run.batches_per_s is not None else None
-    )
+    return loader.run.batches_per_s * per_batch if per_batch and loader.run.batches_per_s is not None else None
 
 
 MEASURES: dict[str, tuple[Callable[[Loader], float | None], Callable[[float | None], str]]] = {
@@ -57,10 +55,7 @@ MEASURES: dict[str, tuple[Callable[[Loader], float | None], Callable[[float | No
 def _slowest(snapshot: Snapshot, source: str, name: str | None) -> Loader:
     """Ranks move in step, so the slowest one's loader stands for the job."""
     loaders = [
-        x
-        for r in snapshot.ranks
-        for x in r.loaders
-        if (x is r.chief_loader if name is None else x.name == name)
+        x for r in snapshot.ranks for x in r.loaders if (x is r.chief_loader if name is None else x.name == name)
     ]
     timed = [loader for loader in loaders if loader.run.batches_per_s]
     if not timed:
@@ -75,9 +70,7 @@ def _slowest(snapshot: Snapshot, source: str, name: str | None) -> Loader:
 
 def _codes(snapshot: Snapshot) -> tuple[str, ...]:
     return tuple(
-        dict.fromkeys(
-            f.code for f in (*snapshot.findings, *(episode.finding for episode in snapshot.earlier))
-        )
+        dict.fromkeys(f.code for f in (*snapshot.findings, *(episode.finding for episode in snapshot.earlier)))
     )
 
 
@@ -101,9 +94,7 @@ def compare(before: tuple[str, Snapshot], after: tuple[str, Snapshot], loader: s
         ((speed.after or 0) / (speed.before or 1) - 1) * 100,
         speed.measure,
         tuple(change for change in changes if change.before is not None or change.after is not None),
-        tuple(
-            f"{name}: {was[name]} -> {now[name]}" for name in was if was[name] != now[name] and name != "site"
-        ),
+        tuple(f"{name}: {was[name]} -> {now[name]}" for name in was if was[name] != now[name] and name != "site"),
         _codes(before[1]),
         _codes(after[1]),
         tuple(notes),
@@ -112,11 +103,7 @@ def compare(before: tuple[str, Snapshot], after: tuple[str, Snapshot], loader: s
 
 def comparison_page(comparison: Comparison, width: int) -> list[Line]:
     def relative(change: Change) -> str:
-        return (
-            f"{change.after / change.before - 1:+.0%}"
-            if change.before and change.after is not None
-            else units.DASH
-        )
+        return f"{change.after / change.before - 1:+.0%}" if change.before and change.after is not None else units.DASH
 
     columns = (
         Column("WHOLE RUN", 11, lambda c: c.measure, str, "", True),
@@ -128,7 +115,8 @@ def comparison_page(comparison: Comparison, width: int) -> list[Line]:
     facts = [f"Changed {setting}" for setting in comparison.settings]
     if comparison.findings_before or comparison.findings_after:
         facts.append(
-            f"Findings: {', '.join(comparison.findings_before) or 'none'} -> {', '.join(comparison.findings_after) or 'none'}"
+            f"Findings: {', '.join(comparison.findings_before) or 'none'} "
+            f"-> {', '.join(comparison.findings_after) or 'none'}"
         )
     return [
         rule(

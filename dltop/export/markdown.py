@@ -21,8 +21,7 @@ def _escaped(text: object) -> str:
 
 def _table(heading: list[str], rows: list[list[object]]) -> list[str]:
     return [
-        f"| {' | '.join(cells)} |"
-        for cells in (heading, ["---"] * len(heading), *(map(_escaped, row) for row in rows))
+        f"| {' | '.join(cells)} |" for cells in (heading, ["---"] * len(heading), *(map(_escaped, row) for row in rows))
     ]
 
 
@@ -31,9 +30,7 @@ def _settings(ranks: tuple[Rank, ...]) -> list[str]:
     if not loaders:
         return []
     fields = next(iter(loaders))[1]._fields
-    rows: list[list[object]] = [
-        [field, *(getattr(settings, field) for _, settings in loaders)] for field in fields
-    ]
+    rows: list[list[object]] = [[field, *(getattr(settings, field) for _, settings in loaders)] for field in fields]
     return [
         "",
         "### Loader settings",
@@ -47,14 +44,13 @@ def markdown(snapshot: Snapshot) -> str:
     for finding in snapshot.findings:
         place = f" At {units.place(finding.frame)}." if finding.frame else ""
         lines.append(
-            f"- **{_escaped(finding.code)}**: {_escaped(f'{subject(finding, snapshot)}{finding.summary}.{place} {finding.fix}')}"
+            f"- **{_escaped(finding.code)}**: "
+            f"{_escaped(f'{subject(finding, snapshot)}{finding.summary}.{place} {finding.fix}')}"
         )
     if not snapshot.findings:
         lines.append(f"No findings: {_escaped(sentences(snapshot, None)[0])}.")
     lines += ["", "### Versions", ""]
-    systems = {
-        (r.python, r.torch, r.gpu and r.gpu.name, r.world_size, r.cpu.usable): None for r in snapshot.ranks
-    }
+    systems = {(r.python, r.torch, r.gpu and r.gpu.name, r.world_size, r.cpu.usable): None for r in snapshot.ranks}
     rows: list[list[object]] = [[dltop.__version__, os.uname().release, *system] for system in systems]
     lines += _table(["dltop", "Linux", "Python", "torch", "GPU", "Ranks", "Cores"], rows)
     lines += _settings(snapshot.ranks)

@@ -46,9 +46,7 @@ def report(snapshot: Snapshot, width: int) -> list[Line]:
     rank = rank_in_focus(snapshot)
     if rank is None:
         return dashboard.job_page(snapshot, choices, width, None)
-    loaders: list[Loader | None] = [
-        *sorted(rank.loaders, key=lambda loader: loader is not rank.chief_loader)
-    ] or [None]
+    loaders: list[Loader | None] = [*sorted(rank.loaders, key=lambda loader: loader is not rank.chief_loader)] or [None]
     if len(snapshot.ranks) > 1:
         lines, rest = dashboard.job_page(snapshot, choices, width, None), loaders
     else:
@@ -61,11 +59,7 @@ def report(snapshot: Snapshot, width: int) -> list[Line]:
     if snapshot.ended and rank.hooked:
         lines += _last_places(rank, width) if rank.status == "died" else []
         lines.append(rule("Whole run", width))
-        lines += [
-            line
-            for loader in rank.loaders
-            for line in wrapped(f"{loader.name}: {run_summary(loader)}", width)
-        ]
+        lines += [line for loader in rank.loaders for line in wrapped(f"{loader.name}: {run_summary(loader)}", width)]
     if snapshot.findings or snapshot.earlier or rank.stack_problem or rank.notes:
         lines += findings.findings(snapshot, width)
     return lines

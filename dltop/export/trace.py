@@ -20,9 +20,7 @@ def _tracks(loader: HookedLoader) -> Iterator[tuple[str, list[Slice]]]:
     for batch, worker, _, _ in paths:
         if batch.outside_ns > 0:
             loop.append(("step", batch.asked - batch.outside_ns, batch.asked, {}))
-        loop.append(
-            ("wait", batch.asked, batch.got, {"epoch": batch.epoch, "batch": batch.task, "worker": worker})
-        )
+        loop.append(("wait", batch.asked, batch.got, {"epoch": batch.epoch, "batch": batch.task, "worker": worker}))
     since = paths[0].batch.asked
     loop += [
         ("start epoch", e.began, e.began + e.opening_ns, {"epoch": e.epoch})
@@ -48,14 +46,10 @@ def _tracks(loader: HookedLoader) -> Iterator[tuple[str, list[Slice]]]:
 def trace(ranks: dict[int, RecordedRank]) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     numbers = count(1)
-    origin = min(
-        (rank.reader.words.started - rank.about.clock_offset_ns for rank in ranks.values()), default=0
-    )
+    origin = min((rank.reader.words.started - rank.about.clock_offset_ns for rank in ranks.values()), default=0)
     for pid, rank in ranks.items():
         zero = origin + rank.about.clock_offset_ns
-        events.append(
-            {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {rank.about.rank}"}}
-        )
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {rank.about.rank}"}})
         for loader in rank.loaders.values():
             for name, slices in _tracks(loader):
                 track = {"pid": pid, "tid": next(numbers)}

@@ -86,10 +86,6 @@ def _patience_s(snapshot: Snapshot) -> float:
     if snapshot.state == "starting" and any(not rank.hooked and rank.has_torch for rank in snapshot.ranks):
         return SETTLE_UNHOOKED_S
     # Judging a rank that has stood still, or naming a slow one's cause, takes a few looks from outside.
-    still = any(
-        rank.running and (rank.main.for_s or 0) > 5 and rank.observed_s < 2 for rank in snapshot.ranks
-    )
-    unexplained = snapshot.state == "slow" and any(
-        rank.observed_s < 3 for rank in snapshot.ranks if rank.running
-    )
+    still = any(rank.running and (rank.main.for_s or 0) > 5 and rank.observed_s < 2 for rank in snapshot.ranks)
+    unexplained = snapshot.state == "slow" and any(rank.observed_s < 3 for rank in snapshot.ranks if rank.running)
     return SETTLE_HOOKED_S if snapshot.probing or still or unexplained else 0.0

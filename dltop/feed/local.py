@@ -33,9 +33,7 @@ class LocalFeed(Feed):
     def snapshot(self) -> Snapshot:
         snapshot = self.job.snapshot()
         ranks = tuple(self._advised(rank, snapshot.ranks) for rank in snapshot.ranks)
-        snapshot = diagnose(
-            snapshot._replace(ranks=ranks, probing=snapshot.probing or self._advice.awaiting_first)
-        )
+        snapshot = diagnose(snapshot._replace(ranks=ranks, probing=snapshot.probing or self._advice.awaiting_first))
         self.latest = snapshot._replace(earlier=remember(self.latest.earlier, snapshot))
         return self.latest
 
@@ -44,10 +42,7 @@ class LocalFeed(Feed):
 
         def advised(loader: Loader) -> Loader:
             starved = max(lost_share(loader), loader.long_wait_fraction or 0) >= STARVED_SHARE
-            if (
-                not (starved and rank.running and rank.hooked and seen_enough(loader))
-                or rank.observed_s < 0.9
-            ):
+            if not (starved and rank.running and rank.hooked and seen_enough(loader)) or rank.observed_s < 0.9:
                 return loader
             replay = partial(_advice, self.tracker(rank, loader), rank, loader, ranks)
             every_s = ADVICE_EVERY_S if (loader.batches or 0) > what_if.FEW_BATCHES else 3.0
@@ -69,16 +64,10 @@ class LocalFeed(Feed):
         with ThreadPoolExecutor(PARALLEL_DUMPS) as pool:
             return list(pool.map(partial(dumps.take, native=native), wanted))
 
-    def tune(
-        self, rank: Rank, loader: str | None, workers: Sequence[int] = (), prefetch: Sequence[int] = ()
-    ) -> Tuning:
-        chosen = (
-            rank.chief_loader if loader is None else next((x for x in rank.loaders if x.name == loader), None)
-        )
+    def tune(self, rank: Rank, loader: str | None, workers: Sequence[int] = (), prefetch: Sequence[int] = ()) -> Tuning:
+        chosen = rank.chief_loader if loader is None else next((x for x in rank.loaders if x.name == loader), None)
         if chosen is None and loader is not None and rank.loaders:
-            raise DltopError(
-                f"no loader is named {loader}; the job has {', '.join(x.name for x in rank.loaders)}"
-            )
+            raise DltopError(f"no loader is named {loader}; the job has {', '.join(x.name for x in rank.loaders)}")
         chosen = chosen or Loader("")
         return what_if.predict(self.tracker(rank, chosen), rank, chosen, self.latest.ranks, workers, prefetch)
 

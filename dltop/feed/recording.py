@@ -100,15 +100,9 @@ class Recording:
             hint = ": it is a run file, so open it with `dltop report`" if magic == b"DLTOPRUN" else ""
             raise DltopError(f"{self.path} is not a dltop recording{hint}")
         if version > VERSION:
-            raise DltopError(
-                f"{self.path} has format {version} and this dltop reads {VERSION}: upgrade dltop"
-            )
+            raise DltopError(f"{self.path} has format {version} and this dltop reads {VERSION}: upgrade dltop")
         offset, size = HEADER.size, os.fstat(self._file.fileno()).st_size
-        while (
-            offset < size
-            and len(self.times) + len(self._dumps) < MAX_FRAMES
-            and (frame := self._frame(offset))
-        ):
+        while offset < size and len(self.times) + len(self._dumps) < MAX_FRAMES and (frame := self._frame(offset)):
             kind, time, body = frame
             if kind == DUMP:
                 self._dumps.append((len(self.times), offset))

@@ -86,11 +86,7 @@ class _Link:
             pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
             with subprocess.Popen(command, start_new_session=True, **pipes) as child:
                 self._child = child
-                while (
-                    child.stdout
-                    and not self._closed.is_set()
-                    and (line := child.stdout.readline(MAX_LINE_BYTES))
-                ):
+                while child.stdout and not self._closed.is_set() and (line := child.stdout.readline(MAX_LINE_BYTES)):
                     if snapshot := _parse(Snapshot, line):
                         self.latest, self._heard_at, self._problem, heard = (
                             snapshot,
@@ -166,26 +162,16 @@ class RemoteFeed(Feed):
                 return [ProcessDump(-1, None, "every process", problem=str(error), host=host)]
             # A fresh look has had no time to tell a stall, which the stream has.
             ranks = link.latest.ranks if link.latest else ()
-            stalled = {
-                w.pid for rank in ranks for loader in rank.loaders for w in loader.fetchers if w.stalled
-            }
-            return [
-                d
-                for dump in found
-                if scope.holds(d := dump._replace(stalled=dump.stalled or dump.pid in stalled))
-            ]
+            stalled = {w.pid for rank in ranks for loader in rank.loaders for w in loader.fetchers if w.stalled}
+            return [d for dump in found if scope.holds(d := dump._replace(stalled=dump.stalled or dump.pid in stalled))]
 
-        links = [
-            link for link in self._links if scope.kind != "process" or scope.host in ("", link.transport.host)
-        ]
+        links = [link for link in self._links if scope.kind != "process" or scope.host in ("", link.transport.host)]
         with ThreadPoolExecutor(16) as pool:
             return [dump for found in pool.map(of_host, links) for dump in found]
 
     def tune(self, rank: Rank, loader: str | None) -> Tuning:
         link = next(link for link in self._links if link.transport.host == rank.host)
-        return link.ask(
-            Tuning, ["tune", "--json", "--pid", str(rank.pid), *([f"--loader={loader}"] if loader else [])]
-        )
+        return link.ask(Tuning, ["tune", "--json", "--pid", str(rank.pid), *([f"--loader={loader}"] if loader else [])])
 
     def close(self) -> None:
         for link in self._links:

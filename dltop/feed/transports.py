@@ -33,7 +33,9 @@ class Transport(NamedTuple):
         if self.program:
             return [*self.prefix, f"{self.program} {words}"]
         # A login without a terminal often has a bare PATH; a shared filesystem then has this very dltop.
-        script = f"command -v dltop >/dev/null && exec dltop {words}; exec {shlex.quote(sys.executable)} -m dltop {words}"
+        script = (
+            f"command -v dltop >/dev/null && exec dltop {words}; exec {shlex.quote(sys.executable)} -m dltop {words}"
+        )
         return [*self.prefix, f"sh -c {shlex.quote(script)}"]
 
 
@@ -61,13 +63,9 @@ def over_slurm(job: str, program: str | None) -> list[Transport]:
 
 def _slurm(command: list[str]) -> str:
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=SLURM_TIMEOUT_S
-        )
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=SLURM_TIMEOUT_S)
     except FileNotFoundError:
-        raise DltopError(
-            f"--slurm needs SLURM's commands, and there is no {command[0]} on the PATH"
-        ) from None
+        raise DltopError(f"--slurm needs SLURM's commands, and there is no {command[0]} on the PATH") from None
     except subprocess.TimeoutExpired:
         raise DltopError(f"{command[0]} did not answer within {SLURM_TIMEOUT_S} s") from None
     if done.returncode:

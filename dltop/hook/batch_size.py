@@ -3,43 +3,48 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from typing import Any
 
 from dltop.record.layout import UNKNOWN
 
 MAX_OBJECTS = 2048
 NUMBER_BYTES = 8
+NOT_KNOWN = UNKNOWN, UNKNOWN
 
 
 def measure(batch: Any) -> tuple[int, int]:
-    """The batch's bytes and number of tensors. Both are UNKNOWN if it has too many parts to walk."""
-    torch = sys.modules["torch"]
+    """The batch's bytes and number of tensors, unless it has too many parts or one of unknown size."""
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
     size = tensors = 0
     parts = [batch]
     for part in parts:
         kind = type(part)
-        if kind is torch.Tensor:
+        if issubclass(kind, torch.Tensor):
+            with torch._C.DisableTorchFunction():
+                if part.layout != torch.strided:
+                    return NOT_KNOWN
+                size += torch.Tensor.numel(part) * torch.Tensor.element_size(part)
             tensors += 1
-            size += part.numel() * part.element_size()
         elif kind in (int, float, bool):
             size += NUMBER_BYTES
         elif kind in (bytes, str, bytearray):
             size += len(part)
-        elif issubclass(kind, (list, tuple)):
-            base: Any = list if issubclass(kind, list) else tuple
-            if base.__len__(part) > MAX_OBJECTS:
-                return UNKNOWN, UNKNOWN
-            parts += base.__iter__(part)
-        elif issubclass(kind, dict):
-            parts += dict.values(part)
-        elif issubclass(kind, torch.Tensor):
-            tensors += 1
-            with torch._C.DisableTorchFunction():
-                size += torch.Tensor.numel(part) * torch.Tensor.element_size(part)
-        elif kind.__module__ == "numpy":
-            size += getattr(part, "nbytes", 0)
-        elif kind.__dictoffset__ and kind is not type:
-            parts += object.__getattribute__(part, "__dict__").values()
-        if len(parts) > MAX_OBJECTS:
-            return UNKNOWN, UNKNOWN
+        elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
+            size += part.nbytes
+        elif part is not None and not _add_contents(part, parts):
+            return NOT_KNOWN
     return size, tensors
+
+
+def _add_contents(part: Any, parts: list[Any]) -> bool:
+    container: Any = next((base for base in (list, tuple, dict, deque) if issubclass(type(part), base)), None)
+    if container is None:
+        try:
+            container, part = dict, object.__getattribute__(part, "__dict__")
+        except AttributeError:
+            return False
+    if not issubclass(type(part), container) or len(parts) + container.__len__(part) > MAX_OBJECTS:
+        return False
+    parts += dict.values(part) if container is dict else container.__iter__(part)
+    return True

@@ -127,7 +127,7 @@ class FetchTap:
 
     def _begin_indexed(self, dataset: Any, index: Any) -> Any:
         chain, inner = samples.subset_chain(dataset)
-        whole = not self._batched and type(index) is list
+        whole = not self._batched and type(samples.label_of(index)) is list
         labels = samples.labels_of(index) if self._batched or whole else [samples.label_of(index)]
         if labels and chain:
             labels = samples.through_subsets(chain, labels)
@@ -223,7 +223,7 @@ class FetchTap:
         """This runs for every batch, so it does the work of `Region.append` in place."""
         words, began, count, before = self.words, self.began, self._samples, self._fetches
         self.done = now = monotonic_ns()
-        took = now - began
+        took = now - began  # `began` was read first, for the same reason as in `LoopTap.got`
         if self._timed_left or took > self._cheap_ns or not before % SIZE_OTHERWISE_EVERY:
             thread_cpu, process_cpu, size, tensors, slowest, slowest_ns = self._look_closer(batch, took)
         else:

@@ -30,9 +30,7 @@ class InlineTap(LoopTap):
     def attach(self, iterator: Any) -> None:
         fetcher = iterator._dataset_fetcher
         collate = fetcher.collate_fn
-        fetcher.collate_fn = TimedCollate(
-            self._fetch, collate.collate if type(collate) is TimedCollate else collate
-        )
+        fetcher.collate_fn = TimedCollate(self._fetch, collate.collate if type(collate) is TimedCollate else collate)
         self._pins = bool(iterator._pin_memory)
 
     def path(self, iterator: Any, now: int) -> tuple[int, int, int, int]:

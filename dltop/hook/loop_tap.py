@@ -71,6 +71,7 @@ class LoopTap:
         self.run.start_watchdog()
         now = monotonic_ns()
         self._opening_ns = now - self.asked_at
+        self._longest_ns = self.words[LOADER.longest_wait_ns] = max(self._longest_ns, self._opening_ns)
         self._end_wait(now, 0)
 
     @contained
@@ -86,7 +87,8 @@ class LoopTap:
         """This runs for every batch, so it does the work of `Region.append` and `_end_wait` in place."""
         if self.opening:
             return
-        words, now, asked = self.words, monotonic_ns(), self.asked_at
+        # In this order the wait cannot be negative, even if two threads share the iterator.
+        words, asked, now = self.words, self.asked_at, monotonic_ns()
         wait_ns, before = now - asked, words[BATCH_COUNT]
         task, sampler_ns, receive_ns, pin_ns = self.path(iterator, now)
         outside_ns = asked - self._left_at if self.delivered else self._first_of_epoch(now)

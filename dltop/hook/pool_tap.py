@@ -68,9 +68,7 @@ class PoolTap(LoopTap):
             results._recv_bytes = self._arrivals
         if not self._pins:
             self._arrivals.on_arrival = _weakly(self)
-        self.slot.describe(
-            self.slot.settings._replace(pin_memory=self._pins, start_method=_start_method(iterator))
-        )
+        self.slot.describe(self.slot.settings._replace(pin_memory=self._pins, start_method=_start_method(iterator)))
         self.run.start_watchdog()
 
     def attach(self, iterator: Any) -> None:
@@ -125,9 +123,7 @@ class PoolTap(LoopTap):
 
     def path(self, iterator: Any, now: int) -> tuple[int, int, int, int]:
         task = self._current_task(iterator)
-        receive_ns, pin_ns = (
-            self._arrivals.times.pop(task, (UNKNOWN, UNKNOWN)) if self._arrivals else (UNKNOWN,) * 2
-        )
+        receive_ns, pin_ns = self._arrivals.times.pop(task, (UNKNOWN, UNKNOWN)) if self._arrivals else (UNKNOWN,) * 2
         sampler_ns, self._sampler_ns = self._sampler_ns, 0
         self._note_next(iterator)
         return task, sampler_ns, receive_ns, pin_ns
@@ -188,9 +184,7 @@ class PoolTap(LoopTap):
             if exit_code is None:
                 continue
             lane = self._lane(worker)
-            if lane.words.state & PHASE_MASK == layout.EXITED or (
-                exit_code == 0 and not lane.words.thread_id
-            ):
+            if lane.words.state & PHASE_MASK == layout.EXITED or (exit_code == 0 and not lane.words.thread_id):
                 continue
             death = _last_seen(Incident("died", monotonic_ns(), exit_code=exit_code), worker, lane)
             if pid not in self._reported:

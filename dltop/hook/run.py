@@ -37,9 +37,7 @@ class Run:
         if process and process.parent_process():  # these leave through os._exit
             sys.modules["multiprocessing.util"].Finalize(None, self.finish, exitpriority=1000)
         if self.file.refusal:
-            guard.warn_once(
-                f"cannot use {self.file.refusal}; this run can be watched but will leave no report"
-            )
+            guard.warn_once(f"cannot use {self.file.refusal}; this run can be watched but will leave no report")
 
     def tell(self, **facts: Any) -> None:
         self._set_about(self.about._replace(**facts))
@@ -87,9 +85,7 @@ class Run:
             if tap := slot.tap():
                 tap.tend()
         if error := _fatal_exception():
-            frames.save_incident(
-                self.file.header, layout.ENDING, Incident("exit", now, **frames.describe(error))
-            )
+            frames.save_incident(self.file.header, layout.ENDING, Incident("exit", now, **frames.describe(error)))
         self.file.header.words[HEADER.ended] = now
         self.switch.on = False
 

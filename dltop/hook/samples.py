@@ -53,6 +53,8 @@ def subset_chain(dataset: Any) -> tuple[list[Any], Any]:
 
 
 def through_subsets(chain: list[Any], labels: Sequence[Any]) -> Sequence[Any] | None:
+    if not all(type(label) is int for label in labels):
+        return None
     try:
         for subset in chain:
             indices = subset.indices

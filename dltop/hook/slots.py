@@ -35,6 +35,11 @@ class Slot:
         words = self.region.words
         return self.tap() is not None and words[LOADER.closed_epoch] != words[LOADER.epoch]
 
+    def is_being_replaced(self, owner: object, settings: Settings) -> bool:
+        """In `batches = iter(loader)` the old iterator outlives the call. With workers it still needs its lanes."""
+        again = owner is not None and self.owner() is owner and settings.site == self.settings.site
+        return again and not settings.num_workers and self.region.words[LOADER.epoch_first_at] > 0
+
     def describe(self, settings: Settings) -> None:
         if settings != self.settings:
             self.settings = settings
@@ -50,7 +55,8 @@ class Slots:
 
     def claim(self, owner: object, settings: Settings, signature: tuple[object, ...]) -> Slot | None:
         """The owner's own slot; else that of a dead loader just like it; else a new one."""
-        free = [slot for slot in self.all if not slot.in_epoch and slot.signature == signature]
+        alike = [slot for slot in self.all if slot.signature == signature]
+        free = [slot for slot in alike if not slot.in_epoch or slot.is_being_replaced(owner, settings)]
         slot = next((slot for slot in free if owner is not None and slot.owner() is owner), None)
         slot = slot or next((s for s in free if s.owner() is None and s.settings.site == settings.site), None)
         if slot is None and (slot := self._blank()) is not None:

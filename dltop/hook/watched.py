@@ -117,6 +117,12 @@ class _Proxy:
     def __delattr__(self, name: str) -> None:
         delattr(self._dltop_source, name)
 
+    def __eq__(self, other: object) -> Any:
+        return other is self or self._dltop_source == other
+
+    def __hash__(self) -> int:
+        return hash(self._dltop_source)
+
     def __repr__(self) -> str:
         return repr(self._dltop_source)
 
@@ -125,11 +131,12 @@ class _Proxy:
 
     def __iter__(self) -> Any:
         source, watch = self._dltop_source, self._dltop_watch
-        if self._dltop_tap is not None and self._dltop_tap.mid_epoch() and iter(source) is source:
+        iterator = None
+        if self._dltop_tap is not None and self._dltop_tap.mid_epoch() and (iterator := iter(source)) is source:
             return self  # islice and enumerate ask a running iterator for itself
         tap = watch.open() or UNRECORDED
         try:
-            iterator = iter(source)
+            iterator = iter(source) if iterator is None else iterator
         except BaseException as error:
             hide_own_frame(error)
             tap.raised(None, error, True)
@@ -170,7 +177,8 @@ def _forward(name: str) -> Any:
 @functools.lru_cache(maxsize=64)
 def _proxy_class(kind: type) -> type[_Proxy]:
     """Python looks special methods up on the class, so the proxy's has just those of the source's."""
-    special = ("__len__", "__bool__", "__getitem__", "__contains__", "__enter__", "__exit__", "__call__")
+    names = "len bool getitem setitem delitem contains reversed enter exit call str add"
+    special = [f"__{name}__" for name in names.split()]
     methods = {name: _forward(name) for name in special if any(name in vars(base) for base in kind.__mro__)}
     if hasattr(kind, "__next__"):
         methods["__next__"] = _next

@@ -55,9 +55,7 @@ class WorkerTap(FetchTap):
             now = monotonic_ns()
             if not words[FETCH.ready_at]:
                 # The lane's total goes on from earlier epochs' workers, and leaves start-up out.
-                self._delay_base = words[FETCH.thread_delay_ns] - watchdog.run_queue_delay_ns(
-                    words[FETCH.thread_id]
-                )
+                self._delay_base = words[FETCH.thread_delay_ns] - watchdog.run_queue_delay_ns(words[FETCH.thread_id])
                 words[FETCH.ready_at] = now
                 words[FETCH.startup_cpu_ns] = process_time_ns()
                 self.begin_counting_cpu()
@@ -130,12 +128,8 @@ class WorkerTap(FetchTap):
         words = self.words
         self._vitals_at = now
         if words[FETCH.ready_at]:
-            words[FETCH.thread_delay_ns] = self._delay_base + watchdog.run_queue_delay_ns(
-                words[FETCH.thread_id]
-            )
-            words[FETCH.busy_at_delay_ns] = words[FETCH.busy_ns] + (
-                now - self.began if self.began > self.done else 0
-            )
+            words[FETCH.thread_delay_ns] = self._delay_base + watchdog.run_queue_delay_ns(words[FETCH.thread_id])
+            words[FETCH.busy_at_delay_ns] = words[FETCH.busy_ns] + (now - self.began if self.began > self.done else 0)
         words[FETCH.rss], anonymous = watchdog.memory()
         if now - self._footprint_at >= FOOTPRINT_EVERY_NS and anonymous != UNKNOWN:
             self._footprint_at = now
@@ -194,17 +188,14 @@ class Entry:
     def __init__(self) -> None:
         self.switch = guard.process
         self.tap: WorkerTap | None = None
+        if threading.current_thread() is threading.main_thread():  # MONAI can run workers as threads
+            run.in_worker = self.switch.quiet = True
 
     @contained
     def enter(self, ticket: Ticket | None, arguments: list[Any]) -> None:
-        if ticket and ticket.parent == os.getpid():
-            return  # MONAI can run workers as threads
-        run.in_worker = self.switch.quiet = True
-        if ticket is None or arguments[WORKER_ID] >= len(ticket.offsets):
+        if ticket is None or ticket.parent == os.getpid() or arguments[WORKER_ID] >= len(ticket.offsets):
             return
-        region = ticket.address.map(
-            ticket.offsets[arguments[WORKER_ID]], layout.LANE_BYTES[layout.WORKER_LANE]
-        )
+        region = ticket.address.map(ticket.offsets[arguments[WORKER_ID]], layout.LANE_BYTES[layout.WORKER_LANE])
         if region is None:
             return
         self.tap = tap = WorkerTap(region, ticket)

@@ -60,9 +60,7 @@ class Curve:
         """Batches a second, and the share of the time spent waiting."""
         (batches, wait), (later_batches, later_wait) = self.at(began), self.at(ended)
         span = ended - began
-        return max(0.0, later_batches - batches) * SECOND / span, min(
-            1.0, max(0.0, (later_wait - wait) / span)
-        )
+        return max(0.0, later_batches - batches) * SECOND / span, min(1.0, max(0.0, (later_wait - wait) / span))
 
     def per_second(self, seconds: range) -> list[tuple[float, float]]:
         settled = self._times[self._fixed - 1] // SECOND if self._fixed else 0
@@ -98,13 +96,9 @@ class Coverage:
     ) -> tuple[float | None, ...]:
         extra: dict[int, int] = defaultdict(int)
         _spread(extra, unfinished, now)
-        known = (
-            range(0) if self._known_from is None else range(self._known_from + 1, (until or now) // SECOND)
-        )
+        known = range(0) if self._known_from is None else range(self._known_from + 1, (until or now) // SECOND)
         total = self._open_ns.get
-        return tuple(
-            round((total(s, 0) + extra.get(s, 0)) / SECOND, 2) if s in known else None for s in seconds
-        )
+        return tuple(round((total(s, 0) + extra.get(s, 0)) / SECOND, 2) if s in known else None for s in seconds)
 
 
 def _spread(open_ns: dict[int, int], intervals: Iterable[tuple[int, int]], now: int) -> None:

@@ -90,9 +90,7 @@ class Tree:
     def _is_fork_server(self, stat: Stat) -> bool:
         # The server's children keep its command line, so the server is the first to have it.
         words = process.command_line(stat.pid)
-        return any("multiprocessing.forkserver" in w for w in words) and words != process.command_line(
-            stat.parent
-        )
+        return any("multiprocessing.forkserver" in w for w in words) and words != process.command_line(stat.parent)
 
     def members_under(self, root: int) -> list[Member]:
         family = [stat for stat in self.family(root) if not stat.ended]
@@ -142,9 +140,7 @@ class Tree:
         place = place_from(process.environment(stat.pid))
         torch = bool(workers) or process.has_torch(stat.pid)
         forked = bool(workers) and process.command_line(workers[0].pid) == process.command_line(stat.pid)
-        return Member(
-            stat, run_path, place, _command(stat.pid), torch, tuple(workers), others, suspects, forked
-        )
+        return Member(stat, run_path, place, _command(stat.pid), torch, tuple(workers), others, suspects, forked)
 
     def job_of(self, root: int) -> list[Member]:
         """The members under `root`, and the other ranks of the same job on this host."""
@@ -171,9 +167,7 @@ def attach(pid: int) -> tuple[Stat, list[Member]]:
     tree = Tree()
     stat = tree.table.get(procfs.process_of(pid))
     if stat is None or stat.ended:
-        raise DltopError(
-            f"no process with PID {pid} is running; if it has ended, try `dltop report --pid {pid}`"
-        )
+        raise DltopError(f"no process with PID {pid} is running; if it has ended, try `dltop report --pid {pid}`")
     root = tree.table[tree.trainer_of(stat.pid)]
     if members := [m for m in tree.job_of(root.pid) if _may_inspect(m.stat.pid)]:
         return root, members

@@ -34,9 +34,7 @@ def processes_of(rank: Rank, recorded: RecordedRank | None, started_wall: float)
     in_main = [w for loader in rank.loaders for w in loader.fetchers if w.id is None or w.thread]
     stuck = next((worker for worker in in_main if worker.stalled and worker.pid == rank.pid), None)
     main = (stuck or rank.main)._replace(pid=rank.pid)
-    found = [
-        wanted(main, "main process", stuck is not None, recorded.reader.stacks.value if recorded else None)
-    ]
+    found = [wanted(main, "main process", stuck is not None, recorded.reader.stacks.value if recorded else None)]
     trackers = list(recorded.loaders.values()) if recorded and rank.hooked else []
     for position, loader in enumerate(rank.loaders):
         lanes = {lane.words.worker: lane for lane in trackers[position].fetch_lanes} if trackers else {}
@@ -44,9 +42,7 @@ def processes_of(rank: Rank, recorded: RecordedRank | None, started_wall: float)
             if worker.state != "exited" and not worker.thread:
                 label = "worker" if worker.id is None else f"worker {worker.id}"
                 label += f" of {loader.name}" if len(rank.loaders) > 1 else ""
-                saved = (
-                    lanes[worker.id].stacks.value if worker.id in lanes and worker.id is not None else None
-                )
+                saved = lanes[worker.id].stacks.value if worker.id in lanes and worker.id is not None else None
                 found.append(wanted(worker, label, worker.stalled, saved))
     return found
 
@@ -69,20 +65,14 @@ def take(wanted: Wanted, native: bool) -> ProcessDump:
         dump, spied = dump._replace(problem=spied.problem), pyspy.dump(pid)
     if spied.threads:
         threads = [
-            ThreadStack(
-                thread.name or f"thread {thread.thread_id}", with_sources(frames.from_spy(thread.frames))
-            )
+            ThreadStack(thread.name or f"thread {thread.thread_id}", with_sources(frames.from_spy(thread.frames)))
             for thread in spied.threads
             if not (thread.frames and any(f.file.endswith("/dltop/hook/watchdog.py") for f in thread.frames))
         ]
         return dump._replace(threads=tuple(threads), origin="py-spy", age_s=0.0)
     if wanted.saved:
-        threads = [
-            ThreadStack(t.name, with_sources(frames.from_saved(t.frames))) for t in wanted.saved.threads
-        ]
-        return dump._replace(
-            threads=tuple(threads), origin="hook", age_s=wanted.saved_age_s, problem=spied.problem
-        )
+        threads = [ThreadStack(t.name, with_sources(frames.from_saved(t.frames))) for t in wanted.saved.threads]
+        return dump._replace(threads=tuple(threads), origin="hook", age_s=wanted.saved_age_s, problem=spied.problem)
     return dump._replace(
         problem=spied.problem or "it has ended, and had not been in one phase long enough to save a stack"
     )

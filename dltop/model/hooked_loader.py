@@ -60,7 +60,7 @@ class HookedLoader:
         self._curve, self._ready, self._gpu_idle = Curve(), Coverage(), Coverage()
         self._workers = WorkerBuilder()
         self._skipped = self._gaps_skipped = -1
-        self._longest_outside_ns = 0
+        self._longest_outside_ns = self._longest_pause_ns = 0
 
     @property
     def settings(self) -> documents.Settings:
@@ -108,9 +108,7 @@ class HookedLoader:
             batch_bytes=_mean([fetch.size_bytes for fetch in sized]) if sized else None,
             batch_tensors=_mean([fetch.tensors for fetch in sized]) if sized else None,
             stage_ms=stages_of(recent),
-            fetch_cpu_fraction=_share(
-                sum(f.thread_cpu_ns for f in timed), sum(f.done - f.began for f in timed)
-            ),
+            fetch_cpu_fraction=_share(sum(f.thread_cpu_ns for f in timed), sum(f.done - f.began for f in timed)),
             gpu_idle=self._gpu(start),
             stall_after_s=at.stall_after_s or limit_s,
             wait_histogram=series.histogram_of(waits),
@@ -130,7 +128,13 @@ class HookedLoader:
         joiner.update(lane.batches.fresh, self.fetch_lanes, words.epoch)
         self._curve.update(lane.ticks.fresh, self._present(now))
         fresh = joiner.fresh
-        self._longest_outside_ns = max([self._longest_outside_ns, *(path.batch.outside_ns for path in fresh)])
+        pauses = [path.batch.outside_ns for path in fresh]
+        if lane.epochs.entries:
+            closed = list(lane.epochs.entries)[-len(lane.epochs.fresh) - 1 :]
+            starts = [*(epoch.began for epoch in closed[1:]), words.epoch_began]
+            pauses += [began - epoch.ended for epoch, began in zip(closed, starts, strict=True)]
+        self._longest_pause_ns = max([self._longest_pause_ns, *pauses])
+        self._longest_outside_ns = max([self._longest_outside_ns, *pauses[: len(fresh)]])
         skipped = lane.batches.skipped + sum(fetcher.fetches.skipped for fetcher in self.fetch_lanes)
         if skipped != self._skipped:
             self._skipped = skipped
@@ -142,9 +146,7 @@ class HookedLoader:
         if words.gpu_span_ns and lane.gaps.skipped != self._gaps_skipped:
             self._gaps_skipped = lane.gaps.skipped
             whole = words.gaps < layout.GAPS.capacity or not lane.gaps.fresh
-            self._gpu_idle.known_from(
-                words.left_at - words.gpu_span_ns if whole else lane.gaps.fresh[0].ended
-            )
+            self._gpu_idle.known_from(words.left_at - words.gpu_span_ns if whole else lane.gaps.fresh[0].ended)
         self._gpu_idle.add([(gap.ended - gap.idle_ns, gap.ended) for gap in lane.gaps.fresh], now)
 
     def _present(self, now: int) -> Iterator[tuple[int, int, int]]:
@@ -175,17 +177,13 @@ class HookedLoader:
         return paths[::-1]
 
     def _last_sized(self) -> list[layout.Fetch]:
-        fetches = (
-            path.fetch for path in reversed(self.joiner.paths) if path.fetch and path.fetch.size_bytes >= 0
-        )
+        fetches = (path.fetch for path in reversed(self.joiner.paths) if path.fetch and path.fetch.size_bytes >= 0)
         return [fetch] if (fetch := next(fetches, None)) else []
 
     def _whole_run(self, now: int) -> WholeRun:
         words = self.lane.words
         waits = series.trimmed(self.lane.histogram)
-        fetches = series.trimmed(
-            [sum(counts) for counts in zip(*(f.histogram for f in self.fetch_lanes), strict=True)]
-        )
+        fetches = series.trimmed([sum(counts) for counts in zip(*(f.histogram for f in self.fetch_lanes), strict=True)])
         span_ns = now - words.first_batch_at if words.first_batch_at else 0
         waited_ns = self._curve.at(now)[1] - words.first_wait_ns
         return WholeRun(
@@ -196,9 +194,16 @@ class HookedLoader:
             fetch_ms=series.histogram_percentiles(fetches),
             longest_wait_s=words.longest_wait_ns / 1e9 if words.batches else None,
             longest_outside_s=self._longest_outside_ns / 1e9 if words.batches > 1 else None,
+            longest_pause_s=self._longest_pause_ns / 1e9 if words.batches > 1 else None,
+            active_s=self._active_ns() / 1e9,
             wait_histogram=waits,
             fetch_histogram=fetches,
         )
+
+    def _active_ns(self) -> float:
+        words, closed = self.lane.words, self.lane.epochs.entries
+        earlier = words.epochs * _mean([epoch.ended - epoch.began for epoch in closed]) if closed else 0
+        return max(0, earlier + (words.left_at - words.epoch_began if words.closed_epoch != words.epoch else 0))
 
     def _stall_limit_s(self, run: WholeRun) -> float | None:
         if not self.fetch_lanes or not any(lane.words.fetches for lane in self.fetch_lanes):
@@ -262,9 +267,7 @@ class HookedLoader:
 
     def _epoch_counts(self) -> tuple[EpochCount, ...]:
         words = self.lane.words
-        closed = [
-            epoch for epoch in list(self.lane.epochs.entries)[-EPOCHS_COUNTED:] if epoch.epoch != words.epoch
-        ]
+        closed = [epoch for epoch in list(self.lane.epochs.entries)[-EPOCHS_COUNTED:] if epoch.epoch != words.epoch]
         current = EpochCount(words.epoch, words.batches - words.epoch_base, not self._epoch_open())
         return (*(EpochCount(epoch.epoch, epoch.batches, True) for epoch in closed), current)
 
@@ -275,34 +278,20 @@ class HookedLoader:
         ticks = self.lane.ticks.entries
         tick = next((tick for tick in reversed(ticks) if tick.got <= start), ticks[0] if ticks else None)
         idle_ns, span_ns = (tick.gpu_idle_ns, tick.gpu_span_ns) if tick else (0, 0)
-        recent = (
-            _share(words.gpu_idle_ns - idle_ns, words.gpu_span_ns - span_ns)
-            if words.left_at > start
-            else None
-        )
-        return GpuIdle(
-            recent, _share(words.gpu_idle_ns, words.gpu_span_ns) or 0.0, words.gpu_longest_ns / 1e9
-        )
+        recent = _share(words.gpu_idle_ns - idle_ns, words.gpu_span_ns - span_ns) if words.left_at > start else None
+        return GpuIdle(recent, _share(words.gpu_idle_ns, words.gpu_span_ns) or 0.0, words.gpu_longest_ns / 1e9)
 
     def _timeline(self, now: int) -> Timeline:
         words = self.lane.words
-        seconds = range(
-            max(now // SECOND - TIMELINE_S, (self._curve.start or now) // SECOND + 1), now // SECOND
-        )
+        seconds = range(max(now // SECOND - TIMELINE_S, (self._curve.start or now) // SECOND + 1), now // SECOND)
         values = self._curve.per_second(seconds)
         ready: tuple[float | None, ...] = ()
         if self.settings.queue_capacity is not None:
-            sizes = {
-                tick.got // SECOND: tick.queue_size
-                for tick in self.lane.ticks.entries
-                if tick.queue_size >= 0
-            }
+            sizes = {tick.got // SECOND: tick.queue_size for tick in self.lane.ticks.entries if tick.queue_size >= 0}
             ready = tuple(sizes.get(second) for second in seconds)
         elif self.settings.num_workers:
             until = now if self._epoch_open() else words.left_at
-            ready = self._ready.per_second(
-                seconds, now, [(f.done, until) for _, f in self.joiner.undelivered.values()]
-            )
+            ready = self._ready.per_second(seconds, now, [(f.done, until) for _, f in self.joiner.undelivered.values()])
         # A gap is known only once the next wait has read its events.
         resolved = self.joiner.paths[-1].batch.asked if self.joiner.paths else 1
         gpu_idle = self._gpu_idle.per_second(seconds, now, until=resolved) if words.gpu_span_ns else ()
@@ -318,21 +307,14 @@ class HookedLoader:
         epochs = [epoch for epoch in self.lane.epochs.entries if epoch.began > start and epoch.first_at]
         if self._epoch_open() and words.epoch_began > start:
             epochs.append(Epoch(words.epoch, words.epoch_began, 0, words.epoch_first_at or now, now, 0, 0, 0))
-        lengths = [
-            epoch.ended - epoch.began for epoch in (*list(self.lane.epochs.entries)[-2:], *epochs[-1:])
-        ]
+        lengths = [epoch.ended - epoch.began for epoch in (*list(self.lane.epochs.entries)[-2:], *epochs[-1:])]
         waited_ns = self._curve.at(now)[1] - self._curve.at(start)[1]
         return restarts_of(epochs, usual_fetch_ns, waited_ns, max(lengths, default=0))
 
     def _lost(self, now: int) -> Failure | None:
         for lane in self.fetch_lanes:
             incident = lane.failure.value
-            if (
-                incident
-                and incident.kind == "lost"
-                and incident.epoch == self.lane.words.epoch
-                and self._epoch_open()
-            ):
+            if incident and incident.kind == "lost" and incident.epoch == self.lane.words.epoch and self._epoch_open():
                 return failure_of(incident._replace(worker=lane.words.worker), now, 0)
         return None
 

@@ -54,6 +54,7 @@ def saved_stack(saved: SavedStacks | None, thread: int | None, since: int) -> tu
 class WorkerBuilder:
     def __init__(self) -> None:
         self._marks: dict[int, tuple[tuple[int, int], int]] = {}
+        self._missing: dict[int, int] = {}
         self._seeded: set[int] = set()
         self._producer_rates: dict[int, Rate] = {}
         self._dumps_left = 0
@@ -79,13 +80,13 @@ class WorkerBuilder:
             self._seed_growth(lane, vitals, at)
             outside = vitals.fields()
             if vitals.alive and words.thread_ran_at:
-                outside["quiet_s"] = max(
-                    outside["quiet_s"], 0 if outside["runnable_fraction"] else _quiet_s(lane, at)
-                )
+                outside["quiet_s"] = max(outside["quiet_s"], 0 if outside["runnable_fraction"] else _quiet_s(lane, at))
         elif at.family is None and words.rss > 0 and phase != "exited":
             outside = {"rss_bytes": words.rss}
         if at.family and pid and phase != "exited" and not (vitals and vitals.alive):
-            state = "dead"
+            # The lane was read before the process, so at first sight it may just have left normally.
+            state = "dead" if self._missing.get(words.serial) == pid else "exited"
+            self._missing[words.serial] = pid
         worker = Worker(
             id=None if inline else words.worker,
             pid=pid,
@@ -109,9 +110,7 @@ class WorkerBuilder:
         """A worker that writes no lane shows only what can be seen from outside."""
         exited = lane.words.state & layout.PHASE_MASK == layout.EXITED
         pid, vitals = self._process(lane, at.family, "exited" if exited else None)
-        return Worker(
-            lane.words.worker, pid, "exited" if exited else None, **(vitals.fields() if vitals else {})
-        )
+        return Worker(lane.words.worker, pid, "exited" if exited else None, **(vitals.fields() if vitals else {}))
 
     def _judged(
         self,
@@ -123,9 +122,7 @@ class WorkerBuilder:
         limit_s: float | None,
         at: Moment,
     ) -> Worker:
-        if worker.phase in BUSY_PHASES and (worker.for_s or 0) >= min(
-            stalls.LOOK_CLOSER_S, at.stall_after_s or 9
-        ):
+        if worker.phase in BUSY_PHASES and (worker.for_s or 0) >= min(stalls.LOOK_CLOSER_S, at.stall_after_s or 9):
             worker = worker._replace(blocked_on=vitals.blocked_on(since_s, stack, thread))
         worker = stalls.judge(worker, vitals.stopped_s, limit_s, at.stall_after_s)
         if worker.stalled and self._dumps_left > 0:
@@ -183,9 +180,7 @@ class WorkerBuilder:
         self._marks[words.serial] = mark, changed_at
         return max(lane.progress_at, changed_at)
 
-    def _process(
-        self, lane: FetchLane, family: Family | None, phase: str | None
-    ) -> tuple[int | None, Vitals | None]:
+    def _process(self, lane: FetchLane, family: Family | None, phase: str | None) -> tuple[int | None, Vitals | None]:
         own_pid = lane.words.pid
         if family is None:
             return own_pid if own_pid > 0 else None, None
@@ -200,9 +195,7 @@ class WorkerBuilder:
         """The worker's own record of its memory shows a leak from the moment of attaching."""
         if lane.words.serial not in self._seeded:
             self._seeded.add(lane.words.serial)
-            history = [
-                point for point in lane.footprints.entries if lane.words.spawned_at < point.at <= at.now
-            ]
+            history = [point for point in lane.footprints.entries if lane.words.spawned_at < point.at <= at.now]
             if history:
                 vitals.rss_growth = Growth()
             for point in history:

@@ -80,18 +80,12 @@ class Profiler:
         total = counts.total()
         if total < MIN_SAMPLES:
             return ()
-        return tuple(
-            HotLine(frame, n / total, n, call) for (frame, call), n in counts.most_common(LINES_LISTED)
-        )
+        return tuple(HotLine(frame, n / total, n, call) for (frame, call), n in counts.most_common(LINES_LISTED))
 
     @property
     def wait_share(self) -> float | None:
         samples = sum(chunk.main_samples for _, chunk in self._chunks)
-        return (
-            sum(chunk.main_waiting for _, chunk in self._chunks) / samples
-            if samples >= MIN_MAIN_SAMPLES
-            else None
-        )
+        return sum(chunk.main_waiting for _, chunk in self._chunks) / samples if samples >= MIN_MAIN_SAMPLES else None
 
     @property
     def sampled_s(self) -> float:
@@ -100,9 +94,7 @@ class Profiler:
         return times[-1] - times[0] + pyspy.PROFILE_S if times else 0.0
 
 
-def _is_producer(
-    pid: int, main_pid: int, targets: Sequence[tuple[int, float]], thread: pyspy.SpyThread
-) -> bool:
+def _is_producer(pid: int, main_pid: int, targets: Sequence[tuple[int, float]], thread: pyspy.SpyThread) -> bool:
     """A watched queue's producers are threads of the training process, which is then its only target."""
     if pid != main_pid or len(targets) < 2 or any(target != pid for target, _ in targets):
         return False

@@ -54,10 +54,7 @@ class LiveJob:
     def processes(self) -> list[dumps.Wanted]:
         ranks = [rank for rank in self._ranks.values() if rank.last]
         return [
-            p
-            for rank in ranks
-            if rank.last
-            for p in dumps.processes_of(rank.last, rank.recorded, rank.started_wall)
+            p for rank in ranks if rank.last for p in dumps.processes_of(rank.last, rank.recorded, rank.started_wall)
         ]
 
     def close(self) -> None:
@@ -67,12 +64,8 @@ class LiveJob:
 
     def _rescan(self) -> None:
         ranks = [rank.last for rank in self._ranks.values()]
-        settled = all(
-            r and r.hooked and r.running and all(w.pid for x in r.loaders for w in x.workers) for r in ranks
-        )
-        young = time.monotonic() - self._attached_at < 10 and any(
-            r and r.world_size > len(ranks) for r in ranks
-        )
+        settled = all(r and r.hooked and r.running and all(w.pid for x in r.loaders for w in x.workers) for r in ranks)
+        young = time.monotonic() - self._attached_at < 10 and any(r and r.world_size > len(ranks) for r in ranks)
         every_s = RESCAN_SETTLED_S if settled and not young else RESCAN_UNSETTLED_S
         reading = self._probes.discovery.reading("tree", self._scan, every_s)
         if reading and reading.at != self._scanned_at:
@@ -106,16 +99,13 @@ class LiveJob:
         return any(rank.recorded or (rank.last and rank.last.loaders) for rank in self._ranks.values())
 
 
-def _superseded(
-    rank: LiveRank, ranks: dict[tuple[int, float], LiveRank], members: list[discovery.Member]
-) -> bool:
+def _superseded(rank: LiveRank, ranks: dict[tuple[int, float], LiveRank], members: list[discovery.Member]) -> bool:
     """Whether it was a guess that turned out to be a launcher, or has ended and been restarted."""
     member = rank.family.member
     if not rank.recorded and not (rank.last and rank.last.loaders) and len(ranks) > 1:
         return bool(members) and all(found.stat.pid != member.stat.pid for found in members)
     return not rank.family.main.alive and any(
-        other.family.member.place.rank == member.place.rank
-        and other.family.main.stat.started_s > member.stat.started_s
+        other.family.member.place.rank == member.place.rank and other.family.main.stat.started_s > member.stat.started_s
         for other in ranks.values()
         if other.family.main.alive
     )
@@ -136,9 +126,7 @@ class EndedJob:
 
     def processes(self) -> list[dumps.Wanted]:
         pairs = zip(self._ranks, self._recorded, strict=True)
-        return [
-            p for rank, recorded in pairs for p in dumps.processes_of(rank, recorded, rank.started_at or 0)
-        ]
+        return [p for rank, recorded in pairs for p in dumps.processes_of(rank, recorded, rank.started_at or 0)]
 
     def close(self) -> None:
         for recorded in self._recorded:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
 from functools import partial
 
@@ -22,6 +23,7 @@ from dltop.record.reader import RunReader
 MAX_ACTIVITY_PIDS = 16
 ACTIVITY_KEPT_S = 15.0
 MAIN_LOOK_CLOSER_S = 4.0
+CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)
 NO_HOOK_NOTE = (
     "No hook: `import dltop; dltop.instrument()` in the script would add queue fill, "
     "latencies, GPU gaps, the causes of slowness and a report after a crash."
@@ -52,12 +54,7 @@ class LiveRank:
             reader = RunReader(member.run_path)
             self.close()
             self.recorded = RecordedRank(reader, self._stall_after_s)
-        elif (
-            not member.run_path
-            and self.recorded
-            and self.family.main.alive
-            and not self.recorded.reader.words.ended
-        ):
+        elif not member.run_path and self.recorded and self.family.main.alive and not self.recorded.reader.words.ended:
             self.recorded.reader.update_header()
             if time.monotonic_ns() - self.recorded.reader.words.heartbeat > 2e9:  # it became another program
                 self.close()
@@ -87,6 +84,8 @@ class LiveRank:
         elif rank is None:
             rank = self._from_outside(now)
         rank = rank._replace(pid=family.main.pid, observed_s=now - self._attached_at)
+        if rank.status == "finished" and not self._ended and self.last:
+            rank = rank._replace(status="running", main=rank.main._replace(state="exiting", phase="exiting"))
         self.last = self._with_probes(rank, now, profile_from) if rank.running else self._as_ended(rank)
         return self.last
 
@@ -116,7 +115,7 @@ class LiveRank:
         exit_code = self.family.main.exit_code
         if exit_code == 0 and rank.ending is None:
             rank = rank._replace(status="finished")
-        elif exit_code and (rank.status != "finished" or exit_code < 0) and exit_code != -2:  # -2 is Ctrl-C
+        elif exit_code and exit_code not in CTRL_C:
             ending = (rank.ending or Failure("died", 0))._replace(exit_code=exit_code)
             rank = rank._replace(status="died", ending=ending)
         before = self.last.memory if self.last else Memory()
@@ -167,9 +166,7 @@ class LiveRank:
             if not seen or worker.thread:
                 return worker
             disk_wait = sum(activity.disk_wait_fraction for activity in seen) / len(seen)
-            return worker._replace(
-                disk_wait_fraction=disk_wait, active_threads=max(a.active_threads for a in seen)
-            )
+            return worker._replace(disk_wait_fraction=disk_wait, active_threads=max(a.active_threads for a in seen))
 
         return tuple(
             loader._replace(

@@ -96,9 +96,7 @@ def outliers_of(paths: Sequence[Path]) -> Outliers | None:
     )
 
 
-def restarts_of(
-    epochs: Sequence[Epoch], usual_fetch_ns: float, waited_ns: float, epoch_ns: int
-) -> Restarts | None:
+def restarts_of(epochs: Sequence[Epoch], usual_fetch_ns: float, waited_ns: float, epoch_ns: int) -> Restarts | None:
     """`waited_ns` is all the loop's waiting over the window that these epochs began in."""
     if not epochs or waited_ns <= 0:
         return None

@@ -11,9 +11,12 @@ from dltop.model.family import Family
 from dltop.model.hooked_loader import HookedLoader, failure_of
 from dltop.model.hooked_workers import Moment, saved_stack
 from dltop.model.snapshot import Frame, Gpu, Loader, Rank, Worker
+from dltop.probes import procfs
 from dltop.record import clock, layout
 from dltop.record.documents import About
 from dltop.record.reader import FetchLane, LoaderLane, RunReader
+
+BATCHES_TO_TELL = 32
 
 
 class RecordedRank:
@@ -22,6 +25,8 @@ class RecordedRank:
         self.loaders: dict[LoaderLane, HookedLoader] = {}
         self.main_stack: tuple[Frame, ...] = ()
         self.last_moment = 0
+        self._turns_before: tuple[int, int] | None = None  # batches, and the main thread's turns on the CPU
+        self._loop_has_own_thread = False
         self._stall_after_s = stall_after_s
         self._own_offset_ns = clock.namespace_offset_ns()
 
@@ -32,9 +37,7 @@ class RecordedRank:
     @property
     def training_lane(self) -> LoaderLane | None:
         """The loader that the training thread touched last."""
-        return max(
-            self.reader.loaders, key=lambda lane: (not lane.words.background, lane.words.state), default=None
-        )
+        return max(self.reader.loaders, key=lambda lane: (not lane.words.background, lane.words.state), default=None)
 
     def build(self, family: Family | None) -> Rank:
         """With no `family` the process has ended, and the rank is shown as it was last."""
@@ -44,10 +47,8 @@ class RecordedRank:
         recording = family is not None and not header.ended
         now = local_ns - self._own_offset_ns + about.clock_offset_ns if recording else self._last_sign()
         self.last_moment = now
-        at = Moment(
-            now, local_ns / 1e9, family if recording else None, reader.stacks.value, self._stall_after_s
-        )
-        loaders = self._build_loaders(at)
+        at = Moment(now, local_ns / 1e9, family if recording else None, reader.stacks.value, self._stall_after_s)
+        loaders = self._with_trainer_found(self._build_loaders(at), at)
         ending = reader.ending.value
         return Rank(
             rank=about.rank,
@@ -85,10 +86,21 @@ class RecordedRank:
         for fetcher in sorted(self.reader.fetchers, key=lambda lane: lane.words.worker):
             serving[fetcher.words.loader].append(fetcher)
         lanes = [lane for lane in self.reader.loaders if lane.words.epoch > 0]
-        self.loaders = {
-            lane: self.loaders.get(lane) or HookedLoader(lane, self.about.cores) for lane in lanes
-        }
+        self.loaders = {lane: self.loaders.get(lane) or HookedLoader(lane, self.about.cores) for lane in lanes}
         return tuple(loader.build(serving[lane.words.serial], at) for lane, loader in self.loaders.items())
+
+    def _with_trainer_found(self, loaders: tuple[Loader, ...], at: Moment) -> tuple[Loader, ...]:
+        """If the main thread sleeps through the batches, it is not their consumer: the loop has its own thread."""
+        if not loaders or not all(loader.background for loader in loaders):
+            return loaders
+        if at.family:
+            batches = sum(loader.batches or 0 for loader in loaders)
+            turns = procfs.turns_on_cpu(at.family.main.pid)
+            if turns is not None and self._turns_before is None:
+                self._turns_before = batches, turns
+            elif turns is not None and self._turns_before and batches - self._turns_before[0] >= BATCHES_TO_TELL:
+                self._loop_has_own_thread = turns - self._turns_before[1] < (batches - self._turns_before[0]) / 8
+        return tuple(loader._replace(background=not self._loop_has_own_thread) for loader in loaders)
 
     def _main(self, loaders: tuple[Loader, ...], now: int) -> Worker:
         lane, header = self.training_lane, self.reader.words

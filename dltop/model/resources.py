@@ -68,11 +68,7 @@ class Resources:
         used = None if main.cores is None else sum(vitals.cores or 0 for vitals in (main, *workers))
         free = sum(idle.get(core, 0) for core in allowed) if idle and allowed else None
         if limit and free is not None:
-            free = (
-                0.0
-                if (throttled or 0) >= THROTTLED_IS_FULL
-                else min(free, max(0.0, limit.cores - (used or 0)))
-            )
+            free = 0.0 if (throttled or 0) >= THROTTLED_IS_FULL else min(free, max(0.0, limit.cores - (used or 0)))
         return Cpu(
             usable=min(len(allowed), limit.cores if limit else len(allowed)) or None,
             allowed=len(allowed) or None,
@@ -94,12 +90,8 @@ class Resources:
         limits = [(host.total, host.total - host.available, "machine")] if host else []
         if group := self._cgroups.memory():
             limits.append((group.limit, group.used, "cgroup"))
-        limit, used, source = (
-            min(limits, key=lambda found: found[0] - found[1]) if limits else (None, None, None)
-        )
-        reading = self._probes.memory.reading(
-            ("holdings", pid), partial(process.holdings, pid), HOLDINGS_EVERY_S
-        )
+        limit, used, source = min(limits, key=lambda found: found[0] - found[1]) if limits else (None, None, None)
+        reading = self._probes.memory.reading(("holdings", pid), partial(process.holdings, pid), HOLDINGS_EVERY_S)
         held = self._holdings = reading.value if reading else None
         if reading and held:
             self._segments.add(reading.at, held.segments)
@@ -120,9 +112,7 @@ class Resources:
         )
 
     def gpu(self, uuid: str | None, name: str | None) -> Gpu | None:
-        device = self._device(
-            self._probes.gpus(), uuid, bool(name or (self._holdings and self._holdings.uses_gpu))
-        )
+        device = self._device(self._probes.gpus(), uuid, bool(name or (self._holdings and self._holdings.uses_gpu)))
         if device:
             return Gpu(**{name: getattr(device, name) for name in Gpu._fields})
         return Gpu(uuid=uuid, name=name) if name else None

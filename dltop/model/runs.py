@@ -33,9 +33,7 @@ def _run(path: str) -> Run:
     with closing(RunReader(path)) as reader:
         words, about = reader.words, reader.about.value or About()
     now = time.monotonic_ns() - clock.namespace_offset_ns() + about.clock_offset_ns
-    beating = (
-        not words.ended and about.boot == clock.boot_id() and now - words.heartbeat < FRESH_HEARTBEAT_S * 1e9
-    )
+    beating = not words.ended and about.boot == clock.boot_id() and now - words.heartbeat < FRESH_HEARTBEAT_S * 1e9
     last_wall = (words.started_wall + (words.ended or words.heartbeat) - words.started) / 1e9
     return Run(path, words.pid, about, words.started_wall / 1e9, last_wall, beating)
 
@@ -59,9 +57,7 @@ def _writer_of(run: Run) -> int | None:
             if run.beating:
                 time.sleep(FRESH_HEARTBEAT_S)  # or it was killed a moment ago, and its workers hold the file
                 if _run(run.path).beating:
-                    raise DltopError(
-                        f"{run.path} is still being written by a process that is not visible from here"
-                    )
+                    raise DltopError(f"{run.path} is still being written by a process that is not visible from here")
     return None
 
 
@@ -88,14 +84,15 @@ def open_latest(pid: int | None, stall_after_s: float | None = None) -> LiveJob 
     if pid and stat and not stat.ended and run_file_of(pid):
         return LiveJob(pid, stall_after_s)
     runs = _runs_in(folder.folders())
-    matching = [run for run in runs if pid in (None, run.pid)] or [
-        run for run in runs if pid in run.about.ancestors
-    ]
+    matching = [run for run in runs if pid in (None, run.pid)] or [run for run in runs if pid in run.about.ancestors]
+    if matching and pid is None and not matching[0].about.job:
+        # A helper process may outlast the training process that started it.
+        latest = matching[0]
+        parents = [r for r in runs if r.pid in latest.about.ancestors and r.last_wall >= latest.started_wall]
+        matching = parents or matching
     if matching:
         return _open(matching[0], runs, stall_after_s)
     if pid and stat and not stat.ended:
         return LiveJob(pid, stall_after_s)
     whose = f"PID {pid}" if pid else "you"
-    raise DltopError(
-        f"no run file for {whose} in {', '.join(folder.folders())}: only a job with the hook leaves one"
-    )
+    raise DltopError(f"no run file for {whose} in {', '.join(folder.folders())}: only a job with the hook leaves one")

@@ -136,7 +136,9 @@ class WholeRun(NamedTuple):
     wait_ms: Percentiles = Percentiles()
     fetch_ms: Percentiles = Percentiles()
     longest_wait_s: float | None = None
-    longest_outside_s: float | None = None  # among the batches still on record
+    active_s: float | None = None  # inside its epochs
+    longest_outside_s: float | None = None  # between two batches of an epoch, among those seen
+    longest_pause_s: float | None = None  # between epochs too
     wait_histogram: Histogram = Histogram()
     fetch_histogram: Histogram = Histogram()
 
@@ -335,10 +337,8 @@ class Rank(NamedTuple):
 
     @property
     def chief_loader(self) -> Loader | None:
-        """The one that the training thread has drawn most batches from."""
-        return max(
-            self.loaders, key=lambda loader: (not loader.background, loader.batches or 0), default=None
-        )
+        """The one that the training thread has spent most time iterating: validation may have more batches."""
+        return max(self.loaders, key=lambda x: (not x.background, x.run.active_s or 0, x.batches or 0), default=None)
 
 
 class Finding(NamedTuple):

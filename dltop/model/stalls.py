@@ -21,9 +21,7 @@ def threshold_s(longest_s: float | None, p99_s: float | None) -> float | None:
     """None until a batch has been fetched."""
     if longest_s is None:
         return None
-    return max(
-        SHORTEST_STALL_S, min(LONGEST_FACTOR * longest_s, LONGEST_CAP_S), LONGEST_FACTOR * (p99_s or 0)
-    )
+    return max(SHORTEST_STALL_S, min(LONGEST_FACTOR * longest_s, LONGEST_CAP_S), LONGEST_FACTOR * (p99_s or 0))
 
 
 def judge(worker: Worker, stopped_s: float, usual_limit_s: float | None, override_s: float | None) -> Worker:
@@ -32,9 +30,7 @@ def judge(worker: Worker, stopped_s: float, usual_limit_s: float | None, overrid
         return worker._replace(state="stopped")
     if worker.phase not in ("starting", "fetching", "collating") or worker.for_s is None:
         return worker
-    lifeless = (worker.quiet_s or 0) >= min(worker.for_s, SHORTEST_STALL_S) - 1 and (
-        worker.cpu_percent or 0
-    ) < 5
+    lifeless = (worker.quiet_s or 0) >= min(worker.for_s, SHORTEST_STALL_S) - 1 and (worker.cpu_percent or 0) < 5
     if override_s is not None:
         limit_s = override_s
     elif usual_limit_s is None or worker.phase == "starting":

@@ -34,9 +34,7 @@ class Sighting:
             return
         threads = reading.value.threads
         thread = next((t for t in threads if frames.is_worker(t.frames)), None)
-        thread = thread or next(
-            (t for t in threads if t.name == "MainThread" or t.thread_id == pid), threads[0]
-        )
+        thread = thread or next((t for t in threads if t.name == "MainThread" or t.thread_id == pid), threads[0])
         doing = frames.doing(thread.frames)
         if doing != self.doing:
             if self.doing and self.doing.phase in ("fetching", "collating"):
@@ -83,9 +81,7 @@ class UnhookedLoader:
             workers=tuple(sorted(workers, key=lambda worker: (worker.id is None, worker.id, worker.pid))),
             inline=inline,
             estimated=True,
-            settings=Settings(
-                num_workers=len(workers), start_method="fork" if family.member.forked else None
-            ),
+            settings=Settings(num_workers=len(workers), start_method="fork" if family.member.forked else None),
             phase="waiting" if fetching else phase,
             for_s=self.main.seen_at - self.main.since if phase else None,
             window_s=profiler.sampled_s,
@@ -124,9 +120,7 @@ class UnhookedLoader:
             return worker._replace(state="dead" if vitals.exit_code else "exited")
         if doing:
             # With neither a batch nor a sample number, only a thread that never runs is surely on one fetch.
-            told_apart = (
-                doing.task is not None or doing.sample is not None or doing.phase in ("idle", "starting")
-            )
+            told_apart = doing.task is not None or doing.sample is not None or doing.phase in ("idle", "starting")
             for_s = sighting.seen_at - sighting.since if told_apart else 0.0
             if vitals.quiet_s >= now - sighting.seen_at:
                 for_s = max(for_s, vitals.quiet_s)

@@ -89,9 +89,7 @@ class Vitals:
         if not self.alive:
             return {"exit_code": self.exit_code}
         key = self.pid, self.stat.started_s
-        reading = self._probes.memory.reading(
-            key, partial(process.private_memory, self.pid), PRIVATE_MEMORY_EVERY_S
-        )
+        reading = self._probes.memory.reading(key, partial(process.private_memory, self.pid), PRIVATE_MEMORY_EVERY_S)
         uss = pss = swap = None
         if reading and reading.value:
             uss, pss, swap = reading.value
@@ -115,13 +113,9 @@ class Vitals:
             "uss_trend": self._uss_growth.trend,
         }
 
-    def blocked_on(
-        self, since: float, stack: tuple[Frame, ...], thread: int | None = None
-    ) -> BlockedOn | None:
+    def blocked_on(self, since: float, stack: tuple[Frame, ...], thread: int | None = None) -> BlockedOn | None:
         thread = thread or self.thread
-        reading = self._probes.blockers.reading(
-            (self.pid, thread), partial(waiting.blocker, self.pid, thread), 1.9
-        )
+        reading = self._probes.blockers.reading((self.pid, thread), partial(waiting.blocker, self.pid, thread), 1.9)
         if not reading or not reading.value or reading.at < since:
             return None
         found = BlockedOn(*reading.value)

@@ -34,9 +34,7 @@ def _folders(controller: str, memberships: str, mounts: str) -> list[str]:
     for line in mounts.splitlines() if path else ():
         before, _, after = line.partition(" - ")
         (root, mount), kind = before.split()[3:5], after.split()
-        wanted = (
-            kind[0] == "cgroup2" if v1 is None else kind[0] == "cgroup" and controller in kind[-1].split(",")
-        )
+        wanted = kind[0] == "cgroup2" if v1 is None else kind[0] == "cgroup" and controller in kind[-1].split(",")
         parts = os.path.relpath(path or "/", root).split("/")
         if wanted and ".." not in parts and ".." not in (path or "").split("/"):
             parts = [part for part in parts if part != "."]

@@ -30,9 +30,7 @@ def affinity(pid: int) -> frozenset[int]:
 
 @functools.lru_cache(maxsize=64)
 def physical_cores(cores: frozenset[int]) -> int | None:
-    siblings = {
-        procfs.read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list") for core in cores
-    }
+    siblings = {procfs.read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list") for core in cores}
     return None if b"" in siblings else len(siblings)
 
 
@@ -47,6 +45,4 @@ def memory() -> MachineMemory | None:
     if "MemAvailable" not in kibibytes:
         return None
     swapped_in = procfs.counters("/proc/vmstat").get("pswpin", 0) if kibibytes.get("SwapTotal") else 0
-    return MachineMemory(
-        kibibytes["MemTotal"] << 10, kibibytes["MemAvailable"] << 10, swapped_in * procfs.PAGE
-    )
+    return MachineMemory(kibibytes["MemTotal"] << 10, kibibytes["MemAvailable"] << 10, swapped_in * procfs.PAGE)

@@ -17,7 +17,7 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
     """An unsupported metric costs one cell."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second: a driver older than pynvml
         return None
 
 

@@ -45,9 +45,7 @@ class Stat(NamedTuple):
 
 
 def stat(pid: int, thread: int | None = None) -> Stat | None:
-    head, _, tail = read(
-        f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat"
-    ).rpartition(b")")
+    head, _, tail = read(f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat").rpartition(b")")
     fields = tail.split()
     if len(fields) < 20:
         return None
@@ -78,6 +76,12 @@ def schedule(pid: int, thread: int) -> tuple[float, float] | None:
     """Seconds that a thread has run, and has waited for a core."""
     fields = read(f"/proc/{pid}/task/{thread}/schedstat").split()
     return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields and fields[0] != b"0" else None
+
+
+def turns_on_cpu(pid: int) -> int | None:
+    """How often the process's first thread has been run."""
+    fields = read(f"/proc/{pid}/schedstat").split()
+    return int(fields[2]) if len(fields) > 2 and fields[2] != b"0" else None
 
 
 def resident(pid: int) -> tuple[int, int] | None:

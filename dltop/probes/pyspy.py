@@ -43,14 +43,10 @@ class Spied(NamedTuple):
 
 def dump(pid: int, native: bool = False) -> Spied:
     if native and any((s := procfs.stat(pid, t)) and s.state in "DT" for t in procfs.thread_ids(pid)):
-        return Spied(
-            problem="native frames pause the process, which is not safe while it is stopped or in disk wait"
-        )
+        return Spied(problem="native frames pause the process, which is not safe while it is stopped or in disk wait")
     with tempfile.TemporaryFile() as output:
         mode = "--native" if native else "--nonblocking"
-        if failure := _run(
-            ["dump", "--json", "--locals", mode, "--pid", str(pid)], pid, TIMEOUT_S, output, output
-        ):
+        if failure := _run(["dump", "--json", "--locals", mode, "--pid", str(pid)], pid, TIMEOUT_S, output, output):
             return failure
         try:
             return Spied(tuple(_thread(thread) for thread in json.load(output)))
@@ -68,9 +64,7 @@ def profile(pid: int) -> Spied:
             return failure
         try:
             report = json.load(output)
-            frames = [
-                SpyFrame(f["file"] or "", f["line"] or 0, f["name"]) for f in report["shared"]["frames"]
-            ]
+            frames = [SpyFrame(f["file"] or "", f["line"] or 0, f["name"]) for f in report["shared"]["frames"]]
             return Spied(
                 tuple(
                     SpyThread(0, thread["name"], tuple(frames[index] for index in reversed(sample)))
@@ -85,9 +79,7 @@ def profile(pid: int) -> Spied:
 def executable() -> str | None:
     """pipx and virtual environments keep py-spy beside dltop, off the PATH."""
     places = [sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0]), os.environ.get("PATH", "")]
-    return shutil.which(
-        os.environ.get("DLTOP_PY_SPY") or "py-spy", path=os.pathsep.join(filter(None, places))
-    )
+    return shutil.which(os.environ.get("DLTOP_PY_SPY") or "py-spy", path=os.pathsep.join(filter(None, places)))
 
 
 def _run(arguments: list[str], pid: int, limit_s: int, output: IO[bytes], stdout: Any) -> Spied | None:
@@ -141,9 +133,7 @@ def _thread(thread: dict[str, Any]) -> SpyThread:
 def _numbers(frame: dict[str, Any]) -> tuple[tuple[str, int], ...]:
     variables = frame.get("locals") or []
     if re.search(r"/(torch/utils/data|torchdata)/", frame["filename"]):
-        named = [
-            (variable["name"], variable["repr"]) for variable in variables if variable["name"] in TORCH_LOCALS
-        ]
+        named = [(variable["name"], variable["repr"]) for variable in variables if variable["name"] in TORCH_LOCALS]
     elif frame["name"].endswith("__getitem__"):
         named = [("index", variable["repr"]) for variable in variables if variable["arg"]][1:2]
     else:

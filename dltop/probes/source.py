@@ -19,11 +19,7 @@ def source_line(pid: int | None, file: str, line: int, started_wall: float) -> s
     path = file if pid is None else f"/proc/{pid}/{'root' if file.startswith('/') else 'cwd/'}{file}"
     with suppress(OSError, ValueError, SyntaxError):
         status = os.stat(path)
-        if (
-            stat.S_ISREG(status.st_mode)
-            and status.st_size <= MAX_FILE_BYTES
-            and status.st_mtime <= started_wall
-        ):
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES and status.st_mtime <= started_wall:
             lines = _lines(path, status.st_mtime_ns)
             return lines[line - 1].strip()[:MAX_LINE] if 0 < line <= len(lines) else None
     return None

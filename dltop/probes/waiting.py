@@ -89,9 +89,7 @@ def _peers(pid: int, descriptor: int | None) -> str | None:
     """The descriptor's peer or, where that is not known, every peer that the process has."""
     with suppress(psutil.Error, OSError):
         connections = psutil.Process(pid).net_connections("inet")
-        peers = sorted(
-            {f"{c.raddr[0]}:{c.raddr[1]}" for c in connections if c.raddr and descriptor in (None, c.fd)}
-        )
+        peers = sorted({f"{c.raddr[0]}:{c.raddr[1]}" for c in connections if c.raddr and descriptor in (None, c.fd)})
         return " or ".join(peers[:PEERS_SHOWN] + ["another"] * (len(peers) > PEERS_SHOWN)) or None
     return None
 

@@ -83,9 +83,7 @@ class RunFile:
 
     def reset_lane(self, offset: int, kind: int) -> None:
         self._serial += 1
-        os.pwrite(
-            self._checked(), struct.pack("2q", kind, self._serial).ljust(LANE_BYTES[kind], b"\0"), offset
-        )
+        os.pwrite(self._checked(), struct.pack("2q", kind, self._serial).ljust(LANE_BYTES[kind], b"\0"), offset)
 
     def map(self, offset: int, kind: int) -> Region:
         return Region(self._checked(), offset, LANE_BYTES[kind])

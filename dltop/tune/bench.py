@@ -46,9 +46,7 @@ class Plan(NamedTuple):
     @property
     def combinations(self) -> list[Combination]:
         grid = itertools.product(self.batch_sizes, self.pinning, self.prefetch, self.workers)
-        return list(
-            dict.fromkeys(Combination(w, size, ahead if w else None, pin) for size, pin, ahead, w in grid)
-        )
+        return list(dict.fromkeys(Combination(w, size, ahead if w else None, pin) for size, pin, ahead, w in grid))
 
 
 class _Ran(NamedTuple):
@@ -62,20 +60,14 @@ def sweep(plan: Plan, progress: Callable[[int, int, str], None]) -> BenchReport:
     """Ctrl-C ends the sweep, and what it has measured is still reported."""
     combinations = plan.combinations
     # Each round runs the other way, so that a cache that warms as it goes favours no setting.
-    order = [
-        c for round_ in range(plan.repeats) for c in (combinations[::-1] if round_ % 2 else combinations)
-    ]
+    order = [c for round_ in range(plan.repeats) for c in (combinations[::-1] if round_ % 2 else combinations)]
     runs: dict[Combination, list[_Ran]] = {combination: [] for combination in combinations}
     hot_lines: tuple[HotLine, ...] = ()
     interrupted = False
     try:
         progress(0, len(order) + 1, "warming up, and finding the hot lines")
-        first = next(
-            (combination for combination in combinations if combination.num_workers), combinations[0]
-        )
-        hot_lines = _run(
-            plan._replace(seconds=PROFILE_PASS_S, step_ms=0.0), first, 0, PROFILE_ALWAYS
-        ).hot_lines
+        first = next((combination for combination in combinations if combination.num_workers), combinations[0])
+        hot_lines = _run(plan._replace(seconds=PROFILE_PASS_S, step_ms=0.0), first, 0, PROFILE_ALWAYS).hot_lines
         for number, combination in enumerate(order, 1):
             if not any(ran.problem for ran in runs[combination]):
                 progress(number, len(order) + 1, combination.label)
@@ -95,9 +87,7 @@ def sweep(plan: Plan, progress: Callable[[int, int, str], None]) -> BenchReport:
 
 
 @contextmanager
-def _started(
-    plan: Plan, combination: Combination, seed: int
-) -> Iterator[tuple[subprocess.Popen[bytes], int, str]]:
+def _started(plan: Plan, combination: Combination, seed: int) -> Iterator[tuple[subprocess.Popen[bytes], int, str]]:
     reading, writing = os.pipe()
     trial = {**plan._asdict(), **combination._asdict(), "seed": seed, "descriptor": writing}
     with tempfile.TemporaryDirectory(prefix="dltop-bench-") as scratch, open(f"{scratch}/log", "wb") as log:
@@ -170,9 +160,7 @@ def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
             place = f" ({units.place(finding.frame)})" if finding.frame else ""
             return _Ran(used, problem=f"{snapshot.state}, {finding.code}: {finding.summary}{place}")
         if message or snapshot.ended:
-            return _Ran(
-                used, problem=f"crashed: {(message or {}).get('failed', 'it ended without a result')}"
-            )
+            return _Ran(used, problem=f"crashed: {(message or {}).get('failed', 'it ended without a result')}")
         if time.monotonic() > deadline:
             return _Ran(used, problem="timed out: raise --timeout if it is only slow")
 
@@ -193,18 +181,17 @@ def _next_message(pipe: int, timeout_s: float) -> dict[str, Any] | None:
 
 def _memory(snapshot: Snapshot) -> int:
     """Proportional set sizes add up without counting shared pages twice."""
-    processes = [
-        p for rank in snapshot.ranks for p in (rank.main, *(w for x in rank.loaders for w in x.workers))
-    ]
+    processes = [p for rank in snapshot.ranks for p in (rank.main, *(w for x in rank.loaders for w in x.workers))]
     return sum(process.pss_bytes or 0 for process in processes)
 
 
 def _never_loaded(plan: Plan, log: str, timed_out: bool) -> str:
     if timed_out:
-        return f"loading {plan.source} took over {plan.timeout_s:g} s: put training under `if __name__ == '__main__'`, or raise --timeout"
-    with open(log, errors="replace") as file:
-        last = next(
-            (line.strip() for line in reversed(file.readlines()) if line.strip()), "it ended without a word"
+        return (
+            f"loading {plan.source} took over {plan.timeout_s:g} s: "
+            "put training under `if __name__ == '__main__'`, or raise --timeout"
         )
+    with open(log, errors="replace") as file:
+        last = next((line.strip() for line in reversed(file.readlines()) if line.strip()), "it ended without a word")
     hint = "; name a Python that has torch with --python" if "No module named 'torch'" in last else ""
     return f"{plan.python} could not load {plan.source}: {last}{hint}"

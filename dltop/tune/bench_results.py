@@ -101,16 +101,12 @@ def _result(combination: Combination, runs: Sequence[Measured], problem: str | N
     if not runs:
         return Result(*combination, 0, problem)
     speeds = [run.batches_per_s * run.samples_per_batch for run in runs]
-    averaged = {
-        name: _mean(getattr(run, name) for run in runs) for name in Measured._fields if name in Result._fields
-    }
+    averaged = {name: _mean(getattr(run, name) for run in runs) for name in Measured._fields if name in Result._fields}
     return Result(*combination, len(runs), problem, fmean(speeds), min(speeds), max(speeds))._replace(
         **{  # type: ignore[arg-type]
             **averaged,
             "peak_memory_bytes": max(run.peak_memory_bytes or 0 for run in runs) or None,
-            "disk_bytes_per_sample": fmean(
-                run.disk_bytes / (run.batches * run.samples_per_batch) for run in runs
-            ),
+            "disk_bytes_per_sample": fmean(run.disk_bytes / (run.batches * run.samples_per_batch) for run in runs),
         }
     )
 
@@ -137,9 +133,7 @@ def summarise(
             "a sample from storage. Run again, now that it is warm."
         )
     elif reads and max(reads) < COLD_BYTES_PER_SAMPLE:
-        notes.append(
-            "Next to nothing was read from local storage. For data that will not be cached, try --delay-ms."
-        )
+        notes.append("Next to nothing was read from local storage. For data that will not be cached, try --delay-ms.")
     if any((result.spread or 0) > NOISY_SPREAD for result in sound):
         notes.append("Runs of one setting differ widely: raise --seconds or --repeats.")
     if (

@@ -76,9 +76,7 @@ def _burn(cpu: float) -> Task:
 class _Epoch:
     """One pass, as `_MultiProcessingDataLoaderIter` runs it."""
 
-    def __init__(
-        self, load: Workload, setting: Setting, cores: float, fetches: list[Work], cold: bool
-    ) -> None:
+    def __init__(self, load: Workload, setting: Setting, cores: float, fetches: list[Work], cold: bool) -> None:
         self._load, self._setting, self._fetches, self._cold = load, setting, fetches, cold
         self.clock = _Clock(cores)
         count = min(setting.num_workers, load.usable_workers or setting.num_workers)
@@ -187,9 +185,7 @@ def simulate(load: Workload, setting: Setting, cores: float) -> Outcome:
         seconds, waited, cpu = (sum(marks[-1][column] for marks in runs) / len(runs) for column in range(3))
     else:
         lead_in = list(itertools.islice(_replayed(load), capacity))
-        marks = _Epoch(
-            load, setting, cores, [*lead_in, *itertools.islice(fetches, count), *lead_in], cold
-        ).marks
+        marks = _Epoch(load, setting, cores, [*lead_in, *itertools.islice(fetches, count), *lead_in], cold).marks
         first, last = marks[capacity - 1], marks[capacity - 1 + count]
         rest = (length - capacity) / count if length else 1.0
         seconds, waited, cpu = (
@@ -218,8 +214,8 @@ def _without_workers(load: Workload, cores: float) -> Outcome:
     fetch = sum(map(seconds, load.fetches)) / len(load.fetches) + load.pin
     step = sum(seconds(step.work) for step in load.steps) / len(load.steps)
     sampler = sum(step.in_loader for step in load.steps) / len(load.steps)
-    cpu = sum(work.cpu for work in load.fetches) / len(load.fetches) + sum(
-        s.work.cpu for s in load.steps
-    ) / len(load.steps)
+    cpu = sum(work.cpu for work in load.fetches) / len(load.fetches) + sum(s.work.cpu for s in load.steps) / len(
+        load.steps
+    )
     total = max(1e-9, fetch + step + (load.between_epochs / load.epoch_batches if load.epoch_batches else 0))
     return Outcome(1 / total, min(1.0, (fetch + sampler) / total), cpu / total, 0.0, sampler / total)

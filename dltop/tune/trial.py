@@ -87,9 +87,7 @@ def load(source: str, name: str) -> Any:
 
 
 def _is_data(target: Any) -> bool:
-    return isinstance(target, (DataLoader, Dataset)) or (
-        hasattr(target, "__getitem__") and hasattr(target, "__len__")
-    )
+    return isinstance(target, (DataLoader, Dataset)) or (hasattr(target, "__getitem__") and hasattr(target, "__len__"))
 
 
 def build(target: Any, trial: dict[str, Any]) -> DataLoader[Any]:
@@ -162,11 +160,7 @@ def _usage() -> tuple[float, int]:
     for pid in family:
         family += [stat.pid for stat in table.values() if stat.parent == pid]
     reaped = os.times()
-    cpu_s = (
-        reaped.children_user
-        + reaped.children_system
-        + sum(table[pid].cpu_s for pid in family if pid in table)
-    )
+    cpu_s = reaped.children_user + reaped.children_system + sum(table[pid].cpu_s for pid in family if pid in table)
     return cpu_s, sum((procfs.transferred(pid) or (0, 0, 0))[2] for pid in family)
 
 
@@ -192,11 +186,7 @@ def measure(loader: DataLoader[Any], trial: dict[str, Any]) -> dict[str, Any]:
         began = time.perf_counter()
         del waits[:], copies[:]
         # Workers deliver in rounds, so stopping inside one would flatter or wrong them.
-        while (
-            len(waits) < at_least
-            or time.perf_counter() - began < seconds
-            or len(waits) % max(1, loader.num_workers)
-        ):
+        while len(waits) < at_least or time.perf_counter() - began < seconds or len(waits) % max(1, loader.num_workers):
             step()
         return time.perf_counter() - began
 

@@ -64,9 +64,7 @@ def arguments(setting: Setting) -> str:
     if not setting.num_workers:
         return "num_workers=0"
     words = [f"num_workers={setting.num_workers}", f"prefetch_factor={setting.prefetch_factor}"]
-    words += ["persistent_workers=True"] * setting.persistent_workers + ["in_order=False"] * (
-        not setting.in_order
-    )
+    words += ["persistent_workers=True"] * setting.persistent_workers + ["in_order=False"] * (not setting.in_order)
     return ", ".join(words)
 
 
@@ -80,9 +78,7 @@ def cores_for(rank: Rank, ranks: Sequence[Rank], at_start: float | None) -> floa
 
 
 class _Predictor:
-    def __init__(
-        self, load: workload.Workload, rank: Rank, loader: Loader, cores: float, neighbours: int
-    ) -> None:
+    def __init__(self, load: workload.Workload, rank: Rank, loader: Loader, cores: float, neighbours: int) -> None:
         self._load, self._rank, self._loader, self._cores, self._neighbours = (
             load,
             rank,
@@ -156,9 +152,7 @@ def predict(
     )
     predictor = _Predictor(load, rank, loader, cores, sum(other.host == rank.host for other in ranks))
     current = predictor(
-        Setting(
-            now.num_workers or 0, now.prefetch_factor, now.in_order is not False, bool(now.persistent_workers)
-        )
+        Setting(now.num_workers or 0, now.prefetch_factor, now.in_order is not False, bool(now.persistent_workers))
     )
     usual_prefetch = current.prefetch_factor or 2
     orders = [current.in_order, *([not current.in_order] if _has_in_order(rank) else [])]
@@ -183,9 +177,19 @@ def predict(
     recommended = _cheapest_near_best([*predictions, current], current)
     gain = recommended.batches_per_s / current.batches_per_s
     return Tuning(
-        SCHEMA, rank.rank, loader.name, len(load.fetches), cores, loader.batches_per_s, current, recommended,
-        tuple(predictions), gain, _verdict(current, recommended, gain), _caveats(load, rank, loader, current, recommended),
-    )  # fmt: skip
+        schema=SCHEMA,
+        rank=rank.rank,
+        loader=loader.name,
+        batches_replayed=len(load.fetches),
+        cores=cores,
+        measured_batches_per_s=loader.batches_per_s,
+        current=current,
+        recommended=recommended,
+        predictions=tuple(predictions),
+        gain=gain,
+        verdict=_verdict(current, recommended, gain),
+        caveats=_caveats(load, rank, loader, current, recommended),
+    )
 
 
 def _has_in_order(rank: Rank) -> bool:
@@ -196,13 +200,9 @@ def _search(
     predictor: _Predictor, current: Prediction, cores: float, orders: list[bool], lifetimes: list[bool]
 ) -> list[Prediction]:
     usual = current.prefetch_factor or 2
-    counts = sorted(
-        {n for n in WORKER_COUNTS if n <= max(MOST_WORKERS, 2 * cores)} | {current.num_workers} - {0}
-    )
+    counts = sorted({n for n in WORKER_COUNTS if n <= max(MOST_WORKERS, 2 * cores)} | {current.num_workers} - {0})
     families = list(
-        itertools.product(
-            sorted({usual, *PREFETCH_FACTORS}, key=lambda f: (f != usual, f)), orders, lifetimes
-        )
+        itertools.product(sorted({usual, *PREFETCH_FACTORS}, key=lambda f: (f != usual, f)), orders, lifetimes)
     )
     for family in families:
         speeds = [0.0, 0.0, 0.0]
@@ -225,24 +225,20 @@ def _cheapest_near_best(predictions: list[Prediction], current: Prediction) -> P
 
     def cost(prediction: Prediction) -> tuple[float, int]:
         disorder = DISORDER_COST if current.in_order and not prediction.in_order else 1.0
-        changes = sum(
-            mine != theirs for mine, theirs in zip(prediction.setting, current.setting, strict=True)
-        )
-        return prediction.num_workers * (
-            1 + PREFETCH_COST * (prediction.prefetch_factor or 0)
-        ) * disorder, changes
+        changes = sum(mine != theirs for mine, theirs in zip(prediction.setting, current.setting, strict=True))
+        return prediction.num_workers * (1 + PREFETCH_COST * (prediction.prefetch_factor or 0)) * disorder, changes
 
     return min((p for p in possible if p.batches_per_s >= NEAR_BEST * best), key=cost)
 
 
 def _verdict(current: Prediction, recommended: Prediction, gain: float) -> str:
     if gain >= 1 / NEAR_BEST:
-        speeds = (
-            f"{units.number(current.batches_per_s)} to {units.number(recommended.batches_per_s)} batches/s"
-        )
+        speeds = f"{units.number(current.batches_per_s)} to {units.number(recommended.batches_per_s)} batches/s"
         return f"{gain:.2f} times as fast ({speeds}). The next limit is {recommended.limited_by}."
     if recommended.num_workers < current.num_workers:
-        return f"Fewer workers would do: {recommended.num_workers} keep the speed. The limit is {recommended.limited_by}."
+        return (
+            f"Fewer workers would do: {recommended.num_workers} keep the speed. The limit is {recommended.limited_by}."
+        )
     return f"No setting helps: the limit is {current.limited_by}."
 
 
@@ -260,10 +256,8 @@ def _caveats(
         "With num_workers=0 the hand-off and the workers' memory are not measured.": not current.num_workers,
         "No epoch has ended yet, so the cost of restarting workers is left out.": load.epoch_batches is None
         and not best.persistent_workers,
-        "An iterable dataset must split its data among that many workers.": more
-        and loader.settings.kind == "iterable",
-        "in_order=False makes the order of batches differ from run to run.": current.in_order
-        and not best.in_order,
+        "An iterable dataset must split its data among that many workers.": more and loader.settings.kind == "iterable",
+        "in_order=False makes the order of batches differ from run to run.": current.in_order and not best.in_order,
         "Some cores are hyperthreads, which do less than a whole core's work.": more
         and (rank.cpu.physical or 0) < (rank.cpu.allowed or 0),
         f"The replay gives {units.number(current.batches_per_s)} batches/s for the present setting, and the job does "

@@ -67,16 +67,10 @@ def measure(tracker: HookedLoader, loader: Loader) -> Workload:
     paths = list(tracker.joiner.paths)
     joined = [(path, path.fetch) for path in paths if path.fetch]
     # The first batches of a run carry its warm-up.
-    warm = [
-        (path, fetch)
-        for path, fetch in joined
-        if fetch.epoch > 1 or fetch.task >= max(1, len(loader.workers))
-    ]
+    warm = [(path, fetch) for path, fetch in joined if fetch.epoch > 1 or fetch.task >= max(1, len(loader.workers))]
     stepped = [path for path in paths if path.batch.outside_ns >= 0]
     if min(len(warm), len(stepped)) < MIN_BATCHES:
-        raise TooLittleData(
-            f"too little data: {len(warm)} batches are on record, and a prediction needs {MIN_BATCHES}"
-        )
+        raise TooLittleData(f"too little data: {len(warm)} batches are on record, and a prediction needs {MIN_BATCHES}")
     fetches = [fetch for _, fetch in warm]
     main = _main_use(tracker)
     inline = loader.inline is not None
@@ -89,11 +83,7 @@ def measure(tracker: HookedLoader, loader: Loader) -> Workload:
         delay = fmean(walls) * _delay_share(tracker)
     off_cpu = fmean(walls) - fmean(cpus)
     blocked_share = max(0.0, 1 - delay / off_cpu) if off_cpu > 0 else 0.0
-    side = [
-        max(0, f.process_cpu_ns / 1e9 - cpu)
-        for f, cpu in zip(fetches, cpus, strict=True)
-        if f.process_cpu_ns >= 0
-    ]
+    side = [max(0, f.process_cpu_ns / 1e9 - cpu) for f, cpu in zip(fetches, cpus, strict=True) if f.process_cpu_ns >= 0]
     guess = HANDOFF_PER_BATCH + HANDOFF_PER_TENSOR * (loader.batch_tensors or 0)
     send = min(fmean(side), _mean_s([p.send.pickle_ns for p in paths if p.send])) if side else guess
     receive_s = guess if inline else _mean_s([path.batch.receive_ns for path in paths])
@@ -140,9 +130,7 @@ def _main_use(tracker: HookedLoader) -> _Main:
     uses = [
         _Main(
             (after.thread_cpu_ns - before.thread_cpu_ns) / batches / 1e9,
-            (after.process_cpu_ns - before.process_cpu_ns - after.thread_cpu_ns + before.thread_cpu_ns)
-            / batches
-            / 1e9,
+            (after.process_cpu_ns - before.process_cpu_ns - after.thread_cpu_ns + before.thread_cpu_ns) / batches / 1e9,
             (after.thread_delay_ns - before.thread_delay_ns) / batches / 1e9,
         )
         for before, after in zip(ticks, ticks[min(2, len(ticks) - 1) :], strict=False)
@@ -190,15 +178,9 @@ def _epochs(tracker: HookedLoader, workers: int) -> _Epochs:
     if not workers or not cold:
         return _Epochs(length, FORK, Work(WORKER_START, 0.0), WORKER_STOP, between)
     fork = median(epoch.opening_ns for epoch in cold) / workers / 1e9
-    stop = (
-        WORKER_STOP
-        if tracker.settings.persistent_workers
-        else median(epoch.closing_ns for epoch in cold) / 1e9
-    )
+    stop = WORKER_STOP if tracker.settings.persistent_workers else median(epoch.closing_ns for epoch in cold) / 1e9
     if ready:
-        wall = median(
-            (words.ready_at - words.spawned_at) / 1e9 - fork * (words.worker + 1) for words in ready
-        )
+        wall = median((words.ready_at - words.spawned_at) / 1e9 - fork * (words.worker + 1) for words in ready)
         cpu = median(words.startup_cpu_ns for words in ready) / 1e9
     else:  # workers are starting right now
         first_fetch = min(

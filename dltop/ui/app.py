@@ -66,15 +66,7 @@ class Monitor(App[None], inherit_bindings=False):
         if replay := self._replay:
             position = f"{units.clock(replay.elapsed_s)}/{units.clock(replay.length_s)}"
             return f"{'PAUSED' if replay.paused else 'replay'} {position}{' (cut off)' * replay.recording.damaged}"
-        return (
-            "PAUSED"
-            if self._paused
-            else "ended"
-            if self.snapshot.ended
-            else "STALE"
-            if self._stale
-            else "live"
-        )
+        return "PAUSED" if self._paused else "ended" if self.snapshot.ended else "STALE" if self._stale else "live"
 
     @property
     def playback_keys(self) -> list[str]:

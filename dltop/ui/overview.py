@@ -71,9 +71,7 @@ class TablePage(Page):
         rank, row = self.focus_of()[0], self.selection()[1]
         if rank:
             selected = Scope("process", rank.host, row.pid if row else rank.pid)
-            self.app.push_screen(
-                panels.StacksPage(self.monitor, rank, selected, whole_job=isinstance(row, Rank))
-            )
+            self.app.push_screen(panels.StacksPage(self.monitor, rank, selected, whole_job=isinstance(row, Rank)))
 
     def action_hot_lines(self) -> None:
         rank, loader = self.focus_of()
@@ -104,9 +102,7 @@ class RankPage(TablePage):
         rank = self.monitor.rank_like(self._rank)
         if rank is None:
             return None, None
-        blamed = [
-            f.loader for f in self.monitor.snapshot.findings if f.pid == rank.pid and f.state != "healthy"
-        ]
+        blamed = [f.loader for f in self.monitor.snapshot.findings if f.pid == rank.pid and f.state != "healthy"]
         by_name: dict[str | None, Loader] = {loader.name: loader for loader in rank.loaders}
         wanted = (by_name[name] for name in (self._loader_name, *blamed) if name in by_name)
         return rank, next(wanted, rank.chief_loader)

@@ -51,9 +51,7 @@ class HotLinesPage(ScrollingPage):
 
     def content(self, width: int) -> list[Line]:
         rank = self.monitor.rank_like(self._rank) or self._rank
-        return findings.rankings(
-            rank, next((x for x in rank.loaders if x.name == self._loader_name), None), width
-        )
+        return findings.rankings(rank, next((x for x in rank.loaders if x.name == self._loader_name), None), width)
 
 
 class WorkerPage(Page):
@@ -141,11 +139,7 @@ class StacksPage(ScrollingPage):
             self._which = "stalled"
         else:
             self._which = (
-                "all"
-                if whole_job or codes == ["batch-lost"]
-                else "main"
-                if codes == ["main-stalled"]
-                else "selected"
+                "all" if whole_job or codes == ["batch-lost"] else "main" if codes == ["main-stalled"] else "selected"
             )
         # What was dumped when the stall was first seen shows at once, until the fresh dump is in.
         self._dumps: list[ProcessDump] = monitor.automatic_dump if self._which == "stalled" else []
@@ -170,9 +164,7 @@ class StacksPage(ScrollingPage):
     def _taken(self, request: int, dumps: list[ProcessDump] | DltopError) -> None:
         if request == self._request:
             self._dumps, self._status = (
-                ([], str(dumps))
-                if isinstance(dumps, DltopError)
-                else (dumps, time.strftime("taken at %H:%M:%S"))
+                ([], str(dumps)) if isinstance(dumps, DltopError) else (dumps, time.strftime("taken at %H:%M:%S"))
             )
             self.monitor.redraw()
 

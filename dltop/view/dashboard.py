@@ -44,9 +44,7 @@ def _top(
     return [heading(snapshot, rank, loader, mode, width), *said, *[[]] * (2 - len(said))]
 
 
-def loader_panels(
-    rank: Rank, loader: Loader | None, choices: Choices, width: int, height: int | None
-) -> list[Line]:
+def loader_panels(rank: Rank, loader: Loader | None, choices: Choices, width: int, height: int | None) -> list[Line]:
     """With no `height`, everything is shown."""
     lines = pipeline(rank, loader, width, roomy=height is None or height >= ROOMY_HEIGHT - 4)
     rows = table.sort(loader.fetchers if loader else [rank.main], workers.COLUMNS, choices.order)
@@ -59,13 +57,9 @@ def loader_panels(
         row_count = min(len(rows), room - (plot_height + 2 if has_plots else 0))
     if rows:
         title = workers.title_of(loader) if loader else "Process"
-        hidden = (
-            f", {row_count} of {len(rows)} shown" if row_count is not None and row_count < len(rows) else ""
-        )
+        hidden = f", {row_count} of {len(rows)} shown" if row_count is not None and row_count < len(rows) else ""
         lines.append(rule(title + hidden, width))
-        lines += table.table(
-            workers.COLUMNS, rows, workers.style_of, width, row_count, choices.order, choices.selected
-        )
+        lines += table.table(workers.COLUMNS, rows, workers.style_of, width, row_count, choices.order, choices.selected)
     if loader and has_plots:
         lines += _histograms(loader, choices.whole_run, width, plot_height)
     return lines
@@ -98,16 +92,50 @@ RANK_COLUMNS = (
     Column("RANK", 4, lambda r: r.rank, str, "its global rank", descending=False),
     Column("HOST", 10, lambda r: r.host, str, "where it runs", True, False),
     Column("PID", 7, lambda r: r.pid, str, "its training process", descending=False),
-    Column("STATE", 8, _rank_state, str, "its own verdict; `waits` is in a collective, LOST is on a host that does not answer", True, False),
+    Column(
+        "STATE",
+        8,
+        _rank_state,
+        str,
+        "its own verdict; `waits` is in a collective, LOST is on a host that does not answer",
+        True,
+        False,
+    ),
     Column("BATCHES", 9, lambda r: _chief(r).batches, text_or_dash, "drawn from its main loader"),
     Column("PER s", 6, lambda r: _chief(r).batches_per_s, units.number, "batches a second"),
     Column("WAIT", 4, lambda r: r.wait_fraction, units.percent, "share of the time that its loop waits for input"),
-    Column("QUEUE", 7, lambda r: None if (q := _chief(r).queue).ready is None else q[:2], _queue_text, "batches ready, out of the most"),
-    Column("IDLE", 4, lambda r: (i := _chief(r).gpu_idle) and i.fraction, units.percent, "share of the time that its GPU is idle for input"),
+    Column(
+        "QUEUE",
+        7,
+        lambda r: None if (q := _chief(r).queue).ready is None else q[:2],
+        _queue_text,
+        "batches ready, out of the most",
+    ),
+    Column(
+        "IDLE",
+        4,
+        lambda r: (i := _chief(r).gpu_idle) and i.fraction,
+        units.percent,
+        "share of the time that its GPU is idle for input",
+    ),
     Column("GPU%", 4, lambda r: r.gpu and r.gpu.utilization_percent, units.number, "NVML's utilisation"),
-    Column("CPU", 5, lambda r: r.cpu.used, lambda v: units.DASH if v is None else f"{v:.1f}", "cores used by it and its workers"),
-    Column("AT", 36, lambda r: r.main.frame and units.place(r.main.frame), text_or_dash, "its line, once it has stood still", True, False),
-)  # fmt: skip
+    Column(
+        "CPU",
+        5,
+        lambda r: r.cpu.used,
+        lambda v: units.DASH if v is None else f"{v:.1f}",
+        "cores used by it and its workers",
+    ),
+    Column(
+        "AT",
+        36,
+        lambda r: r.main.frame and units.place(r.main.frame),
+        text_or_dash,
+        "its line, once it has stood still",
+        True,
+        False,
+    ),
+)
 
 
 def job_page(snapshot: Snapshot, choices: Choices, width: int, height: int | None) -> list[Line]:
@@ -122,13 +150,7 @@ def job_page(snapshot: Snapshot, choices: Choices, width: int, height: int | Non
     rows = table.sort(snapshot.ranks, RANK_COLUMNS, choices.order)
 
     def style_of(rank: Rank) -> str:
-        return (
-            "dim"
-            if rank.status == "lost"
-            else ""
-            if rank.state == "healthy"
-            else STATE_STYLES.get(rank.state, "")
-        )
+        return "dim" if rank.status == "lost" else "" if rank.state == "healthy" else STATE_STYLES.get(rank.state, "")
 
     room = height and height - len(lines) - 1
     return lines + table.table(RANK_COLUMNS, rows, style_of, width, room, choices.order, choices.selected)

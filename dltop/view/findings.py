@@ -20,9 +20,7 @@ def time_of_day(moment: float) -> str:
 
 
 def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int) -> list[Line]:
-    lines: list[Line] = [
-        [(f" {finding.code}", STATE_STYLES.get(finding.state, "bold")), (f"  {when}", "dim")]
-    ]
+    lines: list[Line] = [[(f" {finding.code}", STATE_STYLES.get(finding.state, "bold")), (f"  {when}", "dim")]]
     lines += wrapped(subject(finding, snapshot) + finding.summary, width, 3)
     if frame := finding.frame:
         lines += wrapped(f"At: {frame.file}:{frame.line} {frame.function}", width, 3)
@@ -33,14 +31,10 @@ def findings(snapshot: Snapshot, width: int) -> list[Line]:
     lines = [rule("Findings", width)]
     since = {episode.finding: episode.first_at for episode in snapshot.earlier}
     for finding in snapshot.findings:
-        lines += _finding(
-            finding, f"since {time_of_day(since[finding])}" if finding in since else "", snapshot, width
-        )
+        lines += _finding(finding, f"since {time_of_day(since[finding])}" if finding in since else "", snapshot, width)
     if not snapshot.findings:
         lines.append([(" None now.", "dim")])
-    if past := [
-        episode for episode in reversed(snapshot.earlier) if episode.finding not in snapshot.findings
-    ]:
+    if past := [episode for episode in reversed(snapshot.earlier) if episode.finding not in snapshot.findings]:
         lines.append(rule("Earlier in the run", width))
         for episode in past:
             when = " to ".join(dict.fromkeys(map(time_of_day, episode[:2])))
@@ -87,9 +81,7 @@ def rankings(rank: Rank, loader: Loader | None, width: int) -> list[Line]:
         lines = hot_lines(rank.hot_lines, width)
     else:
         reason = rank.stack_problem or (
-            "Sampling; lines appear once fetching has been seen at work."
-            if rank.running
-            else "None were sampled."
+            "Sampling; lines appear once fetching has been seen at work." if rank.running else "None were sampled."
         )
         lines = [rule("Hot lines", width), *wrapped(reason, width, style="dim")]
     return lines + (slowest_samples(loader, width) if loader else [])

@@ -37,15 +37,36 @@ NUMBERS = (
     ("pin", "to copy it to pinned memory"),
     ("wait", "that the loop spends in next()"),
     ("step", "between two next() calls: the training step, and whatever else the loop does"),
-    ("Queue", "batches finished but not yet taken, out of prefetch_factor x num_workers. In order, a nearly full queue still starves the loop while one worker owes the next"),
+    (
+        "Queue",
+        (
+            "batches finished but not yet taken, out of prefetch_factor x num_workers. In order, "
+            "a nearly full queue still starves the loop while one worker owes the next"
+        ),
+    ),
     ("Loop wait", "share of the time in next() and iter(). It is shown where there is no GPU to measure"),
     ("Bg wait", "the same for a background thread, whose waiting is not the trainer's"),
-    ("GPU idle", "share of the time that the CUDA stream had no work during a wait, from CUDA events. A gap is known once its wait ends"),
+    (
+        "GPU idle",
+        (
+            "share of the time that the CUDA stream had no work during a wait, "
+            "from CUDA events. A gap is known once its wait ends"
+        ),
+    ),
     ("Speed", "batches and samples a second, and the size of a batch"),
     ("GPU", "NVML's utilisation (time with any kernel running), memory and power, for the whole device"),
-    ("Host", "cores used by this rank out of those it may use; memory without the page cache, out of the tighter limit; /dev/shm"),
-    ("histograms", "how many batches took how long. Both axes are logarithmic. p50 is the median; 99% are quicker than p99"),
-)  # fmt: skip
+    (
+        "Host",
+        (
+            "cores used by this rank out of those it may use; "
+            "memory without the page cache, out of the tighter limit; /dev/shm"
+        ),
+    ),
+    (
+        "histograms",
+        "how many batches took how long. Both axes are logarithmic. p50 is the median; 99% are quicker than p99",
+    ),
+)
 
 
 def _section(title: str, entries: Iterable[tuple[str, str]], width: int) -> list[Line]:

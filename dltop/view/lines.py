@@ -39,9 +39,7 @@ def finish(line: Line, width: int | None, ascii_only: bool) -> Line:
 
 
 def plain(lines: Iterable[Line], ascii_only: bool = False) -> str:
-    return "".join(
-        "".join(text for text, _ in finish(line, None, ascii_only)).rstrip() + "\n" for line in lines
-    )
+    return "".join("".join(text for text, _ in finish(line, None, ascii_only)).rstrip() + "\n" for line in lines)
 
 
 def length_of(line: Line) -> int:

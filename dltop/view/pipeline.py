@@ -13,9 +13,7 @@ TEXT_WIDTH = 55
 BAR_WIDTH = 8
 
 
-def _row(
-    label: str, text: str, values: Sequence[float | None], top: float, width: int, style: str = "accent"
-) -> Line:
+def _row(label: str, text: str, values: Sequence[float | None], top: float, width: int, style: str = "accent") -> Line:
     line = [(f" {label:<10}", "bold"), (clipped(text, (TEXT_WIDTH if values else width) - 11), "")]
     if not values:
         return line
@@ -56,13 +54,14 @@ def _stages(loader: Loader, width: int) -> Line:
 def _queue(loader: Loader, width: int) -> Line:
     queue = loader.queue
     if queue.ready is None:
-        reason = (
-            "none: num_workers=0" if loader.inline else "needs the hook" if loader.estimated else units.DASH
-        )
+        reason = "none: num_workers=0" if loader.inline else "needs the hook" if loader.estimated else units.DASH
         return _row("Queue", reason, (), 0, width)
     values = loader.timeline.queue_ready
     if queue.capacity:
-        text = f"{plots.bar(queue.ready, queue.capacity, min(BAR_WIDTH, queue.capacity))} {queue.ready}/{queue.capacity} ready"
+        text = (
+            f"{plots.bar(queue.ready, queue.capacity, min(BAR_WIDTH, queue.capacity))} "
+            f"{queue.ready}/{queue.capacity} ready"
+        )
     else:
         text = f"{queue.ready} ready, unbounded"
     if queue.owed_by is not None:
@@ -87,19 +86,18 @@ def _wait(loader: Loader, width: int) -> Line:
         if now_s > max(1, run.longest_wait_s or 0)
         else f"longest {units.seconds(run.longest_wait_s)}"
     )
-    text = (
-        f"{units.percent(loader.wait_fraction)} now, {units.percent(run.wait_fraction)} of the run, {longest}"
-    )
-    return _row(
-        "Bg wait" if loader.background else "Loop wait", text, loader.timeline.wait_fraction, 1, width, "warn"
-    )
+    text = f"{units.percent(loader.wait_fraction)} now, {units.percent(run.wait_fraction)} of the run, {longest}"
+    return _row("Bg wait" if loader.background else "Loop wait", text, loader.timeline.wait_fraction, 1, width, "warn")
 
 
 def _idle(loader: Loader, width: int, roomy: bool) -> list[Line]:
     idle = loader.gpu_idle
     if idle is None:
         return [_wait(loader, width)]
-    text = f"{units.percent(idle.fraction)} now, {units.percent(idle.run_fraction)} of the run, longest {units.seconds(idle.longest_s)}"
+    text = (
+        f"{units.percent(idle.fraction)} now, {units.percent(idle.run_fraction)} of the run, "
+        f"longest {units.seconds(idle.longest_s)}"
+    )
     gpu = _row("GPU idle", text, loader.timeline.gpu_idle, 1, width, "warn")
     # A gap is known only after its wait ends, so during a long wait the loop's side says more.
     stuck = loader.waiting and (loader.for_s or 0) > max(2.0, idle.longest_s)
@@ -117,9 +115,7 @@ def _speed(loader: Loader, width: int) -> Line:
         text += f", {units.number(loader.samples_per_s)} samples/s"
         if loader.batch_bytes is not None and len(text) < 34:
             text += f", {units.size(loader.batch_bytes)}"
-    return _row(
-        "Speed", text, values, max(filter(None, values[-max(1, width - TEXT_WIDTH) :]), default=1), width
-    )
+    return _row("Speed", text, values, max(filter(None, values[-max(1, width - TEXT_WIDTH) :]), default=1), width)
 
 
 def _used_of(used: float | None, total: float | None) -> str:
@@ -133,7 +129,10 @@ def _machine(rank: Rank, width: int) -> list[Line]:
     cpu, memory, gpu = rank.cpu, rank.memory, rank.gpu
     used = units.DASH if cpu.used is None else f"{cpu.used:.1f}"
     host = f"CPU {used}/{units.DASH if cpu.usable is None else f'{cpu.usable:.3g}'} cores"
-    host += f"  memory {_used_of(memory.used_bytes, memory.limit_bytes)}  shm {_used_of(memory.shm_used_bytes, memory.shm_total_bytes)}"
+    host += (
+        f"  memory {_used_of(memory.used_bytes, memory.limit_bytes)}  shm "
+        f"{_used_of(memory.shm_used_bytes, memory.shm_total_bytes)}"
+    )
     lines = [_row("Host", host, (), 0, width)]
     if gpu:
         name = (gpu.name or "").removeprefix("NVIDIA ")

@@ -36,9 +36,7 @@ def bar(value: float, full: float, width: int) -> str:
 def strip(values: Sequence[float | None], top: float, width: int) -> str:
     """The newest values, right-aligned. Zero is the lowest block; what was not measured is blank."""
     recent = values[-width:] if width > 0 else ()
-    levels = (
-        0 if value is None else 1 + round(7 * min(1.0, max(0.0, value / (top or 1)))) for value in recent
-    )
+    levels = (0 if value is None else 1 + round(7 * min(1.0, max(0.0, value / (top or 1)))) for value in recent)
     return "".join(BLOCKS[level] for level in levels).rjust(width)
 
 
@@ -58,9 +56,7 @@ def histogram(title: str, counts: Histogram, percentiles: Percentiles, width: in
     if not any(count > 0 for count in counts.counts) or span < 12:
         return [heading, [(" nothing measured", "dim")], *[[]] * height]
     low = min(max(int(counts.first / BUCKETS_PER_DECADE), min(DECADES)), max(DECADES) - FEWEST_DECADES)
-    high = min(
-        max(math.ceil((counts.first + len(counts.counts)) / BUCKETS_PER_DECADE), low + 1), max(DECADES)
-    )
+    high = min(max(math.ceil((counts.first + len(counts.counts)) / BUCKETS_PER_DECADE), low + 1), max(DECADES))
     while high - low < FEWEST_DECADES:
         low, high = (low - 1, high) if low > min(DECADES) and (high - low) % 2 else (low, high + 1)
     per_bucket = span / (high - low) / BUCKETS_PER_DECADE

@@ -16,9 +16,7 @@ FOLDED_MIN = 2
 
 def _name(dump: ProcessDump, several_ranks: bool) -> str:
     rank = f"rank {dump.rank} " if several_ranks and dump.rank >= 0 else ""
-    facts = [f"PID {dump.pid}"] * (dump.pid is not None) + [f"sample {dump.sample}"] * (
-        dump.sample is not None
-    )
+    facts = [f"PID {dump.pid}"] * (dump.pid is not None) + [f"sample {dump.sample}"] * (dump.sample is not None)
     return f"{rank}{dump.label} ({', '.join(facts)})" if facts else f"{rank}{dump.label} on {dump.host}"
 
 
@@ -31,19 +29,13 @@ def _telling(dump: ProcessDump, everything: bool) -> list[ThreadStack]:
             not frames.users_frame(t.frames),
         )
     )
-    return (
-        threads
-        if everything
-        else threads[:1] + [t for t in threads[1:] if any(map(frames.is_users, t.frames))]
-    )
+    return threads if everything else threads[:1] + [t for t in threads[1:] if any(map(frames.is_users, t.frames))]
 
 
 def _frame(frame: Frame, style: str) -> list[Line]:
     file = frame.file if style == "bold" else "/".join(frame.file.split("/")[-2:])
     where = f"{file}:{frame.line}" if frame.line else file
-    source: list[Line] = (
-        [[(f"       {frame.source}", "accent" if style == "bold" else "dim")]] if frame.source else []
-    )
+    source: list[Line] = [[(f"       {frame.source}", "accent" if style == "bold" else "dim")]] if frame.source else []
     return [[(f"   {frame.function}", style), (f"  {where}", "" if style == "bold" else "dim")], *source]
 
 
@@ -56,9 +48,7 @@ def _stack(stack: Sequence[Frame], everything: bool) -> list[Line]:
         kept = (
             len(run)
             if is_own or everything
-            else max(
-                int(not lines), sum(not f.file.endswith(".py") and not f.file.startswith("<") for f in run)
-            )
+            else max(int(not lines), sum(not f.file.endswith(".py") and not f.file.startswith("<") for f in run))
         )
         kept = len(run) if len(run) - kept < FOLDED_MIN else kept
         for frame in run[:kept]:
@@ -78,25 +68,15 @@ def stacks(dumps: Sequence[ProcessDump], width: int, everything: bool = False) -
     lines: list[Line] = []
     told: set[str] = set()
     # The stalled come first, then the odd ones out.
-    for group in sorted(
-        groups.values(), key=lambda group: (not group[0].stalled, not group[0].threads, len(group))
-    ):
+    for group in sorted(groups.values(), key=lambda group: (not group[0].stalled, not group[0].threads, len(group))):
         first, names = group[0], [_name(dump, several_ranks) for dump in group]
         title = (
-            names[0]
-            if len(group) == 1
-            else f"{len(group)} processes" + " with the same stack" * bool(first.threads)
+            names[0] if len(group) == 1 else f"{len(group)} processes" + " with the same stack" * bool(first.threads)
         )
         lines.append(rule(("STALLED " if first.stalled else "") + title, width))
         if len(group) > 1:
-            extra = (
-                f" and {len(names) - NAMES_LISTED} more"
-                if len(names) > NAMES_LISTED and not everything
-                else ""
-            )
-            lines += wrapped(
-                ", ".join(names if everything else names[:NAMES_LISTED]) + extra, width, style="dim"
-            )
+            extra = f" and {len(names) - NAMES_LISTED} more" if len(names) > NAMES_LISTED and not everything else ""
+            lines += wrapped(", ".join(names if everything else names[:NAMES_LISTED]) + extra, width, style="dim")
         if first.origin == "hook":
             lines += wrapped(
                 f"Saved by the hook {units.seconds(first.age_s)} before this snapshot.", width, style="dim"
@@ -110,11 +90,7 @@ def stacks(dumps: Sequence[ProcessDump], width: int, everything: bool = False) -
             lines.append(
                 [
                     (f" {thread.name}", ""),
-                    *(
-                        [(" at ", "dim"), (units.place(own), "bad" if first.stalled else "bold")]
-                        if own
-                        else []
-                    ),
+                    *([(" at ", "dim"), (units.place(own), "bad" if first.stalled else "bold")] if own else []),
                 ]
             )
             lines += _stack(thread.frames, everything)

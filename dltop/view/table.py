@@ -45,8 +45,7 @@ def sort(rows: Sequence[Any], columns: Sequence[Column], order: Order) -> list[A
 def _cells(columns: Sequence[Column], texts: Sequence[str]) -> str:
     cells = (clipped(text, column.width) for column, text in zip(columns, texts, strict=True))
     return "".join(
-        " " + (cell.ljust(c.width) if c.left else cell.rjust(c.width))
-        for c, cell in zip(columns, cells, strict=True)
+        " " + (cell.ljust(c.width) if c.left else cell.rjust(c.width)) for c, cell in zip(columns, cells, strict=True)
     )
 
 

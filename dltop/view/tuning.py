@@ -53,14 +53,14 @@ def tuning_page(tuning: Tuning, width: int) -> list[Line]:
         Column("MEMORY", 8, lambda p: p.memory_bytes, units.size, ""),
         Column("", 7, lambda p: marks.get(p, "" if p.fits else "too big"), str, "", True),
     )
-    basis = f"{tuning.loader}: {tuning.batches_replayed} batches replayed on {units.plural(round(tuning.cores, 1), 'core')}"
+    basis = (
+        f"{tuning.loader}: {tuning.batches_replayed} batches replayed on {units.plural(round(tuning.cores, 1), 'core')}"
+    )
     return [
         [(" Use: ", "bold"), (arguments(tuning.recommended.setting), "good")],
         *wrapped(tuning.verdict, width, 6),
         rule(basis, width),
-        *table.table(
-            columns, rows, lambda p: "good" if p == tuning.recommended else "" if p.fits else "dim", width
-        ),
+        *table.table(columns, rows, lambda p: "good" if p == tuning.recommended else "" if p.fits else "dim", width),
         *(line for caveat in tuning.caveats for line in wrapped(caveat, width, style="dim")),
     ]
 
@@ -79,9 +79,7 @@ def bench_page(report: BenchReport, width: int) -> list[Line]:
     ]
     speed = [
         Column("SAMPLES/s", 10, lambda r: r.samples_per_s, units.number, ""),
-        Column(
-            "", 5, lambda r: r.spread, lambda spread: "" if spread is None else f"±{spread:.0%}", "", True
-        ),
+        Column("", 5, lambda r: r.spread, lambda spread: "" if spread is None else f"±{spread:.0%}", "", True),
         Column(
             "",
             24,
@@ -103,8 +101,7 @@ def bench_page(report: BenchReport, width: int) -> list[Line]:
             "",
         ),
         Column("PEAK", 7, lambda r: r.peak_memory_bytes, units.size, ""),
-        *[Column("COPY", 7, lambda r: r.copy_ms, units.milliseconds, "")]
-        * any(r.copy_ms for r in report.results),
+        *[Column("COPY", 7, lambda r: r.copy_ms, units.milliseconds, "")] * any(r.copy_ms for r in report.results),
     ]
 
     def style_of(result: Result) -> str:

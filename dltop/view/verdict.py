@@ -64,7 +64,10 @@ def _finished(rank: Rank) -> str:
     loader = rank.chief_loader
     if rank.status == "gone" or loader is None or loader.estimated:
         return "the job has ended" + ("; without the hook, how is not known" if rank.status == "gone" else "")
-    return f"the job ended after {units.plural(loader.batches or 0, 'batch')}; the loop waited {units.percent(loader.run.wait_fraction)} of the run"
+    return (
+        f"the job ended after {units.plural(loader.batches or 0, 'batch')}; "
+        f"the loop waited {units.percent(loader.run.wait_fraction)} of the run"
+    )
 
 
 def _starting(rank: Rank) -> str:
@@ -84,10 +87,16 @@ def _healthy(rank: Rank) -> str:
         place = f", at {units.place(main.frame)}" if main.frame else ""
         return f"the training thread has been outside the loader for {units.seconds(main.for_s)}{place}"
     if loader and loader.background:
-        return f"a background thread drives {loader.name}, so its waits are not the trainer's; dltop.watch() can time those"
+        return (
+            f"a background thread drives {loader.name}, so its waits are "
+            "not the trainer's; dltop.watch() can time those"
+        )
     if loader is None or rank.wait_fraction is None:
         return "no hang or leak seen; without stacks or the hook, the wait for input is not known"
-    waits = f"the loop waits for input {'an estimated ' if loader.estimated else ''}{units.percent(rank.wait_fraction)} of the time"
+    waits = (
+        "the loop waits for input "
+        f"{'an estimated ' if loader.estimated else ''}{units.percent(rank.wait_fraction)} of the time"
+    )
     if loader.gpu_idle and loader.gpu_idle.fraction is not None:
         return f"{waits}, which leaves the GPU idle {units.percent(loader.gpu_idle.fraction)}"
     return waits
@@ -112,9 +121,7 @@ def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int |
         [
             [
                 (
-                    clipped(
-                        f" LOST {', '.join(h.name for h in lost)}: {lost[0].problem}. Reconnecting.", width
-                    ),
+                    clipped(f" LOST {', '.join(h.name for h in lost)}: {lost[0].problem}. Reconnecting.", width),
                     "bad",
                 )
             ]

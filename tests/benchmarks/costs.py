@@ -25,7 +25,10 @@ missed = []
 def row(name, figure, budget, unit, basis=""):
     if figure > budget:
         missed.append(name)
-    print(f"{name:<44}{figure:>9.3g} {unit:<12} budget {budget:<6g}{'OVER' if figure > budget else 'ok':<6}{basis}", flush=True)
+    print(
+        f"{name:<44}{figure:>9.3g} {unit:<12} budget {budget:<6g}{'OVER' if figure > budget else 'ok':<6}{basis}",
+        flush=True,
+    )
 
 
 def started(stack, command, ready="READY", **options):
@@ -42,13 +45,26 @@ def hook():
     row("hook, each batch", added / bare, 1, "x next()", f"{added * 1e6:.1f} us against {bare * 1e6:.1f} us")
     for kind in ("cheap", "timed"):
         each, clock = figures[kind]
-        row(f"hook, each {kind} sample", each / clock, 4, "clock reads", f"{each * 1e9:.0f} ns against {clock * 1e9:.0f} ns")
+        row(
+            f"hook, each {kind} sample",
+            each / clock,
+            4,
+            "clock reads",
+            f"{each * 1e9:.0f} ns against {clock * 1e9:.0f} ns",
+        )
     if TRACEML.exists():
         with tempfile.TemporaryDirectory() as scratch:
             path = {"PATH": f"{TRACEML}:{os.environ['PATH']}"}
-            output = run([TRACEML / "traceml", "run", HERE / "traceml_loop.py", "--mode", "summary"], path, cwd=scratch, status=None).stdout
+            output = run(
+                [TRACEML / "traceml", "run", HERE / "traceml_loop.py", "--mode", "summary"],
+                path,
+                cwd=scratch,
+                status=None,
+            ).stdout
         theirs = float(re.search(r"ADDED (\S+)", output)[1])
-        row("hook, each batch, beside TraceML", added / theirs, 1 / 25, "x TraceML", f"which adds {theirs * 1e6:.0f} us")
+        row(
+            "hook, each batch, beside TraceML", added / theirs, 1 / 25, "x TraceML", f"which adds {theirs * 1e6:.0f} us"
+        )
 
 
 def start_up():
@@ -59,7 +75,13 @@ def start_up():
 
     pairs = [(seconds("pass"), seconds("import dltop; dltop.instrument()")) for _ in range(40)]
     bare, hooked = map(statistics.median, zip(*pairs, strict=True))
-    row("import dltop; dltop.instrument()", hooked / bare - 1, 1, "x python", f"{(hooked - bare) * 1e3:.1f} ms against {bare * 1e3:.1f} ms")
+    row(
+        "import dltop; dltop.instrument()",
+        hooked / bare - 1,
+        1,
+        "x python",
+        f"{(hooked - bare) * 1e3:.1f} ms against {bare * 1e3:.1f} ms",
+    )
 
 
 def demo():
@@ -80,7 +102,13 @@ def demo():
         runs[watched].append(speed(watched))
     plain, watched = (statistics.mean(runs[key]) for key in (False, True))
     noise = 100 * 2 * (sum(statistics.variance(speeds) / len(speeds) for speeds in runs.values())) ** 0.5 / plain
-    row("demo's slowdown, hook and viewer on", 100 * (1 - watched / plain), max(1, round(noise, 1)), "%", f"noise (2 standard errors) {noise:.1f}%")
+    row(
+        "demo's slowdown, hook and viewer on",
+        100 * (1 - watched / plain),
+        max(1, round(noise, 1)),
+        "%",
+        f"noise (2 standard errors) {noise:.1f}%",
+    )
 
 
 def first_frame():
@@ -90,10 +118,16 @@ def first_frame():
             terminal.shows(words)
             return time.perf_counter() - began
 
-    bare_app = "from textual.app import App\nfrom textual.widgets import Static\nclass A(App):\n def compose(s): yield Static('ready')\nA().run()"
+    bare_app = (
+        "from textual.app import App\nfrom textual.widgets import Static\nclass "
+        "A(App):\n def compose(s): yield Static('ready')\nA().run()"
+    )
     with ExitStack() as stack:
         child = started(stack, [*HOOKED, *script("catalogue.py", "steady", 8)])
-        pairs = [(seconds([sys.executable, "-c", bare_app], "ready"), seconds([*DLTOP, "--pid", child.pid], "batches/s")) for _ in range(9)]
+        pairs = [
+            (seconds([sys.executable, "-c", bare_app], "ready"), seconds([*DLTOP, "--pid", child.pid], "batches/s"))
+            for _ in range(9)
+        ]
     bare, ours = map(statistics.median, zip(*pairs, strict=True))
     row("first frame with data", ours / bare, 1.5, "x bare app", f"{ours * 1e3:.0f} ms against {bare * 1e3:.0f} ms")
 
@@ -158,11 +192,23 @@ def long_run():
                 terminal.read(1)
                 terminal.output = b""
             processes = [psutil.Process(pid) for pid in (child.pid, terminal.child.pid)]
-            readings.append([int(Path(mark).read_text()), *(p.memory_info().rss for p in processes), *(min(p.num_fds() for _ in range(200)) for p in processes)])
+            readings.append(
+                [
+                    int(Path(mark).read_text()),
+                    *(p.memory_info().rss for p in processes),
+                    *(min(p.num_fds() for _ in range(200)) for p in processes),
+                ]
+            )
             child.tell()
     names = ("file size", "job's memory", "viewer's memory", "job's descriptors", "viewer's descriptors")
     for name, early, late in zip(names, *readings, strict=True):
-        row(f"10M batches, 10k epochs: {name}", late / early, 1.05 if "memory" in name else 1, "x at 2.5M", f"{early:,} to {late:,}")
+        row(
+            f"10M batches, 10k epochs: {name}",
+            late / early,
+            1.05 if "memory" in name else 1,
+            "x at 2.5M",
+            f"{early:,} to {late:,}",
+        )
 
 
 BENCHMARKS = {each.__name__: each for each in (hook, start_up, demo, first_frame, viewer, many_ranks, long_run)}

@@ -45,7 +45,13 @@ def per_batch(batch_size, batches):
     turns = []
     for _ in range(TURNS):
         bare = turn(originals)
-        turns.append((bare, turn(hooked) - bare, timeit.timeit("now()", "from time import monotonic_ns as now", number=10**5) / 10**5))
+        turns.append(
+            (
+                bare,
+                turn(hooked) - bare,
+                timeit.timeit("now()", "from time import monotonic_ns as now", number=10**5) / 10**5,
+            )
+        )
     return [statistics.median(column) for column in zip(*turns, strict=True)]
 
 

@@ -33,7 +33,9 @@ def rank(number):
     began = time.monotonic()
     for task in itertools.count():
         lane, now, took = lanes[task % workers], time.monotonic_ns(), int(random.lognormvariate(18, 0.3))
-        fetch = layout.Fetch(1, task, now - took, now - took // 9, now, took // 2, took // 2, 32, 1 << 20, 2, task, took // 20)
+        fetch = layout.Fetch(
+            1, task, now - took, now - took // 9, now, took // 2, took // 2, 32, 1 << 20, 2, task, took // 20
+        )
         lane.append(layout.FETCHES[KIND], FETCH.fetches, *fetch)
         lane.append(layout.SENDS, FETCH.sends, 1, task, 10**5, now)
         lane.words[layout.HISTOGRAM_WORD + layout.bucket_of(took)] += 1

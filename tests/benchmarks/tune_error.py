@@ -42,14 +42,24 @@ def main():
             predicted = next((p for p in same if p["persistent_workers"] == setting[3]), same[0])["batches_per_s"]
             real = rerun(kind, setting)[1]
             worst = max(worst, abs(predicted / real - 1), 0 if answer_s < 2 else 1)
-            print(f"| {kind} | {label(recorded, kind)} | {label(setting, kind)} | {predicted:.1f} | {real:.1f} | {predicted / real - 1:+.1%} |", flush=True)
+            print(
+                (
+                    f"| {kind} | {label(recorded, kind)} | {label(setting, kind)} | "
+                    f"{predicted:.1f} | {real:.1f} | {predicted / real - 1:+.1%} |"
+                ),
+                flush=True,
+            )
         print(f"({kind}: the full search took {answer_s:.2f} s)", file=sys.stderr)
     sys.exit("Over 10%, or over 2 s" if worst > 0.1 else 0)
 
 
 def label(setting, kind):
     workers, prefetch, in_order, persistent = setting
-    words = [f"{workers} worker{'s' * (workers != 1)}", *[f"prefetch {prefetch}"] * (prefetch != 2), *["unordered"] * (not in_order)]
+    words = [
+        f"{workers} worker{'s' * (workers != 1)}",
+        *[f"prefetch {prefetch}"] * (prefetch != 2),
+        *["unordered"] * (not in_order),
+    ]
     return ", ".join(words + ["persistent"] * (persistent and kind == "start-up"))
 
 

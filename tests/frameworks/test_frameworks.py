@@ -21,9 +21,7 @@ def start(spawn, tmp_path):
             "GLOO_SOCKET_IFNAME": "lo",
         }
         environment |= {"HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-        return watching(
-            spawn([*HOOKED, *command], env=environment, stdout=subprocess.DEVNULL, cwd=tmp_path).pid
-        )
+        return watching(spawn([*HOOKED, *command], env=environment, stdout=subprocess.DEVNULL, cwd=tmp_path).pid)
 
     return launch
 

@@ -2,7 +2,7 @@ import pytest
 from harness import HOOKED, dltop_json, python, run, script
 
 
-@pytest.mark.parametrize("part", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("part", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_a_seeded_job_sees_the_same_with_and_without_the_hook(part):
     plain, hooked = run(script("seeded.py", part)), run([*HOOKED, *script("seeded.py", part)])
     assert hooked.stdout == plain.stdout

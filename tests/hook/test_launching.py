@@ -33,16 +33,13 @@ def test_run_keeps_the_pid_the_signals_and_the_exit_status(spawn):
 
 def test_run_reaches_child_pythons_and_keeps_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = True")
-    code = (
-        f"import sys, sitecustomize; print(sitecustomize.MINE, any('boot' in p for p in sys.path)); {ITERATE}"
-    )
-    done = dltop(
-        "run", "sh", "-c", f'"{sys.executable}" -c "$0"; true', code, env={"PYTHONPATH": str(tmp_path)}
-    )
+    code = f"import sys, sitecustomize; print(sitecustomize.MINE, any('boot' in p for p in sys.path)); {ITERATE}"
+    done = dltop("run", "sh", "-c", f'"{sys.executable}" -c "$0"; true', code, env={"PYTHONPATH": str(tmp_path)})
     assert done.stdout.split() == ["True", "False", "4"]
     assert dltop_json("report")["ranks"][0]["loaders"][0]["batches"] == 4
 
 
+@pytest.mark.slow
 def test_run_works_from_another_environment_even_for_spawned_workers(tmp_path):
     """The job's Python sees torch but not dltop, and even takes dltop off its workers' PYTHONPATH."""
     import torch
@@ -52,9 +49,7 @@ def test_run_works_from_another_environment_even_for_spawned_workers(tmp_path):
     (site,) = (tmp_path / "job" / "lib").glob("python3*/site-packages")
     (site / "torch.pth").write_text(os.path.dirname(torch.__path__[0]))
     job = tmp_path / "job" / "bin" / "python"
-    assert (
-        "No module" in run([job, "-c", "import dltop"], status=1, cwd=tmp_path, env={"PYTHONPATH": ""}).stderr
-    )
+    assert "No module" in run([job, "-c", "import dltop"], status=1, cwd=tmp_path, env={"PYTHONPATH": ""}).stderr
     code = """
 import os, torch
 del os.environ["PYTHONPATH"]

@@ -39,6 +39,7 @@ def test_a_full_or_read_only_folder(runs, options, reason):
 
 
 @pytest.mark.parametrize("room", [0, 20_000, 200_000])
+@pytest.mark.slow
 def test_no_room_anywhere(room):
     code = f"""
 import resource, sys
@@ -61,6 +62,7 @@ seeded.main("brief")
 
 
 @needs_root
+@pytest.mark.slow
 def test_another_users_folder_or_symlink_is_not_used(runs, tmp_path):
     (tmp_path / "target").mkdir()
     runs.symlink_to(tmp_path / "target")
@@ -149,6 +151,7 @@ print(json.dumps(results))
 
 
 @pytest.mark.parametrize("third", range(3))
+@pytest.mark.slow
 def test_an_exception_at_any_entry_point(third):
 
     results = json.loads(python(INJECT, third).stdout)

@@ -1,9 +1,14 @@
 import re
 import sys
+from collections import deque
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from harness import JOBS, chief, dltop_json, python, snapshot_where, watching
+
+from dltop.hook.batch_size import measure
 
 PRELUDE = f"""
 import sys, time, torch, dltop
@@ -87,6 +92,32 @@ list(DataLoader(dataset, num_workers=2, in_order=False))
     assert loader["fetch_ms"]["p99"] >= 500
 
 
+def test_an_iterator_that_is_replaced_each_epoch_is_one_loader():
+    (loader,) = loaders_after("""
+import warnings
+warnings.simplefilter("error")
+loader = DataLoader(Subset(torch.arange(20), torch.randperm(20)), None, sampler=torch.arange(20).split(4), collate_fn=len)
+for epoch in range(3):
+    batches = iter(loader)
+    next(batches), next(batches)
+""")
+    assert (loader["batches"], loader["epoch"], loader["samples_per_batch"]) == (6, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "measured"),
+    [
+        ({"a": (torch.zeros(5), [1, None]), "b": np.ma.zeros(10)}, (108, 1)),
+        (SimpleNamespace(data=deque([torch.nn.Parameter(torch.zeros(2))])), (8, 1)),
+        (torch.eye(2).to_sparse(), (-1, -1)),
+        (SimpleNamespace(vocabulary=dict.fromkeys(range(5000))), (-1, -1)),
+        ([object(), int], (-1, -1)),
+    ],
+)
+def test_a_batch_is_sized_rightly_or_not_at_all(batch, measured):
+    assert measure(batch) == measured
+
+
 def test_the_file_stays_the_same_size():
     code = """
 import os
@@ -106,9 +137,9 @@ kinds(2); before = state(), len(os.listdir("/proc/self/fd")); kinds(50)
 print(state() == before[0], len(os.listdir("/proc/self/fd")) <= before[1])
 """
     assert python(PRELUDE + code).stdout.split() == ["True"] * 3
-    assert {
-        loader["settings"]["batch_size"] for loader in dltop_json("report")["ranks"][0]["loaders"]
-    } == set(range(74, 90))
+    assert {loader["settings"]["batch_size"] for loader in dltop_json("report")["ranks"][0]["loaders"]} == set(
+        range(74, 90)
+    )
 
 
 @pytest.mark.parametrize(

@@ -203,6 +203,12 @@ def latency_bound(workers="2", batches="1000000"):
     )
 
 
+def loop_on_a_thread():
+    thread = threading.Thread(target=collate_bound)
+    thread.start()
+    thread.join()
+
+
 def cpu_bound(workers="0"):
     count = int(workers) or len(os.sched_getaffinity(0)) + 1
     train(DataLoader(Samples(augment), 4, num_workers=count), lambda batch: None)
@@ -210,9 +216,7 @@ def cpu_bound(workers="0"):
 
 def pinned_to_one_core():
     core = min(os.sched_getaffinity(0))
-    loader = DataLoader(
-        Samples(augment), 4, num_workers=2, worker_init_fn=lambda _: os.sched_setaffinity(0, {core})
-    )
+    loader = DataLoader(Samples(augment), 4, num_workers=2, worker_init_fn=lambda _: os.sched_setaffinity(0, {core}))
     train(loader, lambda batch: None)
 
 
@@ -228,9 +232,7 @@ def thread_pools():
 
 
 def long_clip():
-    loader = DataLoader(
-        Samples(lambda index: time.sleep(1.5), 240, CULPRIT), 4, num_workers=3, persistent_workers=True
-    )
+    loader = DataLoader(Samples(lambda index: time.sleep(1.5), 240, CULPRIT), 4, num_workers=3, persistent_workers=True)
     train(loader)
 
 
@@ -254,9 +256,7 @@ def sampler_bound():
 
 
 def many_tensors():
-    loader = DataLoader(
-        Samples(), 4, num_workers=2, collate_fn=lambda s: [torch.zeros(3) for _ in range(120)]
-    )
+    loader = DataLoader(Samples(), 4, num_workers=2, collate_fn=lambda s: [torch.zeros(3) for _ in range(120)])
     train(loader, lambda batch: time.sleep(0.01))
 
 
@@ -375,9 +375,7 @@ def validating():
         sum(1 for _ in held_out)
         time.sleep(6)
 
-    train(
-        DataLoader(Samples(length=400), 4, num_workers=2), lambda batch: time.sleep(0.05), validate_and_save
-    )
+    train(DataLoader(Samples(length=400), 4, num_workers=2), lambda batch: time.sleep(0.05), validate_and_save)
 
 
 def warming_cache():

@@ -55,7 +55,7 @@ def pinning(workers):
 def unpinned():
     train(
         DataLoader(Samples(), num_workers=1, collate_fn=lambda s: torch.zeros(2 << 20)),
-        lambda batch: (launch(0.2), synchronize()),
+        lambda batch: (launch(0.5), synchronize()),
     )
 
 

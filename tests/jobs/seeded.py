@@ -67,9 +67,7 @@ def loaders(workers, **more):
     yield DataLoader(Batched(), 4, **options)
     yield DataLoader(Keyed(), 2, sampler=["a", ("b", 1), 2**70, 1.5, 3, "c"], **options)
     yield DataLoader(Keyed(), 3, sampler=[1, "mixed", 2**70, np.int64(4), torch.tensor(5)], **options)
-    yield DataLoader(
-        Keyed(), batch_sampler=[np.array([1, 2]), (3, 4), torch.tensor([5]), range(2)], **options
-    )
+    yield DataLoader(Keyed(), batch_sampler=[np.array([1, 2]), (3, 4), torch.tensor([5]), range(2)], **options)
     yield DataLoader(random_split(Subset(Noisy(), torch.arange(5, 25)), [12, 8])[0], 5, **options)
     yield DataLoader(Stream(), 4, drop_last=True, **options)
     yield DataLoader(Stream(), None, **options)
@@ -106,11 +104,7 @@ def main(part):
             print(digest(DataLoader(Noisy(), 4, shuffle=True, num_workers=workers)))
     elif part in ("spawn", "forkserver"):
         print(digest(DataLoader(Noisy(), 4, shuffle=True, num_workers=2, multiprocessing_context=part), 1))
-        print(
-            digest(
-                DataLoader(Stream(), 4, num_workers=1, multiprocessing_context=part, persistent_workers=True)
-            )
-        )
+        print(digest(DataLoader(Stream(), 4, num_workers=1, multiprocessing_context=part, persistent_workers=True)))
     else:
         fork = {"multiprocessing_context": "fork"}
         for loader in (*loaders(0), *loaders(2, **fork), *loaders(2, persistent_workers=True, **fork)):

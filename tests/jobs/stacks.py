@@ -65,9 +65,7 @@ def lightning(devices=1):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", devices=devices, max_epochs=-1, val_check_interval=150, **quiet
-    )
+    trainer = lightning.Trainer(accelerator="cpu", devices=devices, max_epochs=-1, val_check_interval=150, **quiet)
     trainer.fit(Module(), DataLoader(Rows(), BATCH, num_workers=1), DataLoader(Rows(8), BATCH))
 
 
@@ -83,9 +81,7 @@ def trainer():
         "gradient_accumulation_steps": 2,
         "dataloader_num_workers": 1,
     }
-    arguments = TrainingArguments(
-        tempfile.mkdtemp(), use_cpu=True, save_strategy="no", disable_tqdm=True, **options
-    )
+    arguments = TrainingArguments(tempfile.mkdtemp(), use_cpu=True, save_strategy="no", disable_tqdm=True, **options)
     Trainer(Model(), arguments, train_dataset=Rows()).train()
 
 
