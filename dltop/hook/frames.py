@@ -48,7 +48,7 @@ def _other_threads_frames() -> dict[int, FrameType]:
             gc.disable()
     # This frame holds the dict, and that cycle would keep the job's variables alive.
     del frames[threading.get_ident()]
-    return frames
+    return dict(frames)
 
 
 def save_stacks(region: Region, note: Note, first: list[int]) -> None:

@@ -13,13 +13,13 @@ from dltop.probes.nvml import Device, Nvml
 
 class Probes:
     def __init__(self) -> None:
-        self.memory: Background[Any] = Background(duty=0.004, burst_s=0.5)
+        self.memory: Background[Any] = Background(duty=0.006, burst_s=1.0)
         self.discovery: Background[Any] = Background(duty=0.02, burst_s=0.3)
         self.blockers: Background[Any] = Background(duty=0.02, burst_s=0.3)
-        self.dumps: Background[pyspy.Spied] = Background(duty=0.15, burst_s=2.0, hung_after_s=10)
-        # These three mostly sleep, so their duty is a share of wall time, not of a core.
-        self.profiles: Background[Any] = Background(duty=0.5, burst_s=4.0, hung_after_s=12)
-        self.activity: Background[Any] = Background(duty=0.4, burst_s=3.0)
+        self.dumps: Background[pyspy.Spied] = Background(duty=0.15, burst_s=2.0, hung_after_s=10, meter=time.monotonic)
+        # These two mostly sleep, so their duty is a share of wall time, not of a core.
+        self.profiles: Background[Any] = Background(duty=0.5, burst_s=4.0, hung_after_s=12, meter=time.monotonic)
+        self.activity: Background[Any] = Background(duty=0.4, burst_s=3.0, meter=time.monotonic)
         self._gpus: Background[list[Device]] = Background(duty=0.5, burst_s=2.0, hung_after_s=3)
         self._nvml = Nvml()
         self.stack_problem: str | None = None

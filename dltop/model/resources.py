@@ -15,7 +15,7 @@ from dltop.probes.nvml import Device
 
 WINDOW_S = 5.0
 MIN_WINDOW_S = 0.4
-HOLDINGS_EVERY_S = 1.9
+GROWING_EVERY_S, SETTLED_EVERY_S = 1.9, 9.9
 THROTTLED_IS_FULL = 0.25
 
 
@@ -91,7 +91,9 @@ class Resources:
         if group := self._cgroups.memory():
             limits.append((group.limit, group.used, "cgroup"))
         limit, used, source = min(limits, key=lambda found: found[0] - found[1]) if limits else (None, None, None)
-        reading = self._probes.memory.reading(("holdings", pid), partial(process.holdings, pid), HOLDINGS_EVERY_S)
+        growth = self._segments.latest_per_s
+        every_s = GROWING_EVERY_S if growth is None or growth > 0.5 else SETTLED_EVERY_S
+        reading = self._probes.memory.reading(("holdings", pid), partial(process.holdings, pid), every_s)
         held = self._holdings = reading.value if reading else None
         if reading and held:
             self._segments.add(reading.at, held.segments)

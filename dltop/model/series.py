@@ -88,10 +88,13 @@ class Growth:
         self._all: list[tuple[float, float]] = []
         self._spacing_s = 2.0
         self.trend: Trend | None = None
+        self.latest_per_s: float | None = None
 
     def add(self, at: float, value: float) -> None:
         if self._recent and at - self._recent[-1][0] < 1.5:
             return
+        if len(self._recent) > 1:
+            self.latest_per_s = (value - self._recent[-2][1]) / (at - self._recent[-2][0])
         self._recent.append((at, value))
         while len(self._recent) > TREND_MIN_POINTS and at - self._recent[0][0] > RECENT_TREND_S:
             self._recent.popleft()

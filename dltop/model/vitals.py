@@ -14,7 +14,8 @@ from dltop.model.snapshot import BlockedOn, Frame
 from dltop.probes import process, procfs, waiting
 
 RATE_WINDOW_S = 3.0
-PRIVATE_MEMORY_EVERY_S = 1.9
+# Reading private memory takes a lock that the job needs, so it is done often only while it grows.
+GROWING_EVERY_S, SETTLED_EVERY_S, GROWING_BYTES_PER_S = 1.9, 9.9, 256 << 10
 STUCK_DUMP_EVERY_S = 5.0
 CPU, RUNNABLE, READ, WRITTEN, DISK = range(5)
 IDLE_CORES, IDLE_BYTES_PER_S = 0.025, 32 << 10
@@ -88,8 +89,11 @@ class Vitals:
         """The fields of a `Worker` that come from outside."""
         if not self.alive:
             return {"exit_code": self.exit_code}
-        key = self.pid, self.stat.started_s
-        reading = self._probes.memory.reading(key, partial(process.private_memory, self.pid), PRIVATE_MEMORY_EVERY_S)
+        key, growth = (self.pid, self.stat.started_s), self._uss_growth
+        settled = growth.latest_per_s is not None and growth.latest_per_s < GROWING_BYTES_PER_S
+        reading = self._probes.memory.reading(
+            key, partial(process.private_memory, self.pid), SETTLED_EVERY_S if settled else GROWING_EVERY_S
+        )
         uss = pss = swap = None
         if reading and reading.value:
             uss, pss, swap = reading.value

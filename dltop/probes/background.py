@@ -20,10 +20,14 @@ class Reading(NamedTuple):
 class Background(Generic[T]):
     """One thread that takes probes in turn and rests so as to work only `duty` of the time.
 
-    It may first work for `burst_s` without rest, so that the first screen fills quickly.
+    It may first work for `burst_s` without rest, so that the first screen fills quickly. Work is
+    counted by `meter`: the thread's CPU time, or wall time for probes that run in another process.
     """
 
-    def __init__(self, duty: float, burst_s: float, hung_after_s: float = 5.0) -> None:
+    def __init__(
+        self, duty: float, burst_s: float, hung_after_s: float = 5.0, meter: Callable[[], float] = time.thread_time
+    ) -> None:
+        self._meter = meter
         self._duty, self._burst_s, self._hung_after_s = duty, burst_s, hung_after_s
         self._readings: dict[Hashable, Reading] = {}
         self._asked_at: dict[Hashable, float] = {}
@@ -97,6 +101,7 @@ class Background(Generic[T]):
                     return
                 key, probe = self._queue.popleft()
             began = self._running_since = time.monotonic()
+            metered = self._meter()
             try:
                 self._readings[key] = Reading(began, probe())
             except Exception as error:  # a bug of ours: let it surface where it was asked for
@@ -105,5 +110,7 @@ class Background(Generic[T]):
             self._running_since = None
             self._queued.discard(key)
             now = time.monotonic()
-            credit_s = min(self._burst_s, credit_s + (now - credited_at) * self._duty) - min(now - began, 1.0)
+            credit_s = min(self._burst_s, credit_s + (now - credited_at) * self._duty) - min(
+                self._meter() - metered, 1.0
+            )
             credited_at = now

@@ -96,7 +96,8 @@ def test_an_iterator_that_is_replaced_each_epoch_is_one_loader():
     (loader,) = loaders_after("""
 import warnings
 warnings.simplefilter("error")
-loader = DataLoader(Subset(torch.arange(20), torch.randperm(20)), None, sampler=torch.arange(20).split(4), collate_fn=len)
+chunks = torch.arange(20).split(4)
+loader = DataLoader(Subset(torch.arange(20), torch.randperm(20)), None, sampler=chunks, collate_fn=len)
 for epoch in range(3):
     batches = iter(loader)
     next(batches), next(batches)
