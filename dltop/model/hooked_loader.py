@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from statistics import median
+from itertools import islice
 
 from dltop.model import frames, series, stalls
 from dltop.model.curve import SECOND, TIMELINE_S, Coverage, Curve
 from dltop.model.hooked_workers import PHASES, Moment, WorkerBuilder
-from dltop.model.paths import Joiner, Path, outliers_of, restarts_of, stages_of
+from dltop.model.paths import Columns, Joiner, Path, outliers_of, restarts_of
 from dltop.model.snapshot import (
     EpochCount,
     Failure,
@@ -74,12 +74,9 @@ class HookedLoader:
         long_start = self._start(now, LONG_WINDOW_NS)
         recent = self._since(start, at_least=WINDOW_BATCHES)
         rate, wait_fraction = self._curve.between(start, now) if start < now else (None, None)
-        waits = [path.batch.got - path.batch.asked for path in recent]
-        fetches = [path.fetch for path in recent if path.fetch]
-        durations = [fetch.done - fetch.began for fetch in fetches]
-        sized = [fetch for fetch in fetches if fetch.size_bytes >= 0] or self._last_sized()
-        timed = [fetch for fetch in fetches if fetch.thread_cpu_ns >= 0]
-        per_batch = _mean([fetch.samples for fetch in fetches]) if fetches else None
+        columns = Columns(recent)
+        waits, durations, per_batch = columns.waits, columns.durations, columns.fetch_mean("samples")
+        sized = columns if columns.fetch_mean("size_bytes") is not None else Columns(self._last_sized())
         run = self._whole_run(now)
         limit_s = self._stall_limit_s(run)
         workers = self._build_workers(at, start, limit_s)
@@ -105,10 +102,10 @@ class HookedLoader:
             long_wait_fraction=self._curve.between(long_start, now)[1] if long_start < now else None,
             samples_per_s=rate * per_batch if per_batch is not None and rate is not None else None,
             samples_per_batch=per_batch,
-            batch_bytes=_mean([fetch.size_bytes for fetch in sized]) if sized else None,
-            batch_tensors=_mean([fetch.tensors for fetch in sized]) if sized else None,
-            stage_ms=stages_of(recent),
-            fetch_cpu_fraction=_share(sum(f.thread_cpu_ns for f in timed), sum(f.done - f.began for f in timed)),
+            batch_bytes=sized.fetch_mean("size_bytes"),
+            batch_tensors=sized.fetch_mean("tensors"),
+            stage_ms=columns.stages,
+            fetch_cpu_fraction=columns.cpu_fraction,
             gpu_idle=self._gpu(start),
             stall_after_s=at.stall_after_s or limit_s,
             wait_histogram=series.histogram_of(waits),
@@ -117,7 +114,7 @@ class HookedLoader:
             timeline=self._timeline(now),
             slowest_samples=self._slowest(),
             outliers=outliers_of(recent) if (wait_fraction or 0) > 0.02 else None,
-            restarts=self._restarts(long_start, now, median(durations) if durations else 0),
+            restarts=self._restarts(long_start, now, durations[len(durations) // 2] if durations else 0),
             failure=failure_of(incident, now, words.batches) if incident else None,
             lost=self._lost(now),
             skipped_records=self._skipped,
@@ -170,15 +167,14 @@ class HookedLoader:
         return min(now, max(now - length_ns, self.lane.words.first_batch_at or now, self._curve.start or now))
 
     def _since(self, start: int, at_least: int) -> list[Path]:
-        numbered = enumerate(reversed(self.joiner.paths))
-        paths = [path for _, path in takewhile(lambda p: p[0] < at_least or p[1].batch.got > start, numbered)]
-        if len(paths) > 1 and paths[-1].batch.got == self.lane.words.first_batch_at:
-            paths.pop()
-        return paths[::-1]
+        kept = self.joiner.paths
+        first = min(bisect_right(kept, start, key=lambda path: path.batch.got), len(kept) - at_least)
+        paths = list(islice(kept, max(0, first), None))
+        return paths[1:] if len(paths) > 1 and paths[0].batch.got == self.lane.words.first_batch_at else paths
 
-    def _last_sized(self) -> list[layout.Fetch]:
-        fetches = (path.fetch for path in reversed(self.joiner.paths) if path.fetch and path.fetch.size_bytes >= 0)
-        return [fetch] if (fetch := next(fetches, None)) else []
+    def _last_sized(self) -> list[Path]:
+        sized = (path for path in reversed(self.joiner.paths) if path.fetch and path.fetch.size_bytes >= 0)
+        return list(islice(sized, 1))
 
     def _whole_run(self, now: int) -> WholeRun:
         words = self.lane.words

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 from dltop.model import frames, stalls
@@ -29,6 +30,7 @@ PHASES = {
 }
 BUSY_PHASES = ("starting", "fetching", "collating")
 MIN_FETCHES_FOR_PERCENTILES = 5
+MAX_FETCHES = 64
 MAX_AUTOMATIC_DUMPS = 4
 
 
@@ -207,12 +209,12 @@ def _quiet_s(lane: FetchLane, at: Moment) -> float:
 
 
 def _recent_work(lane: FetchLane, phase: str | None, window_start: int, now: int) -> dict[str, Any]:
-    entries = lane.fetches.entries
-    if entries and len(entries) >= (entries.maxlen or 0) - 1:
-        window_start = max(window_start, entries[0].began)
+    entries = list(islice(reversed(lane.fetches.entries), MAX_FETCHES))
+    if len(entries) == MAX_FETCHES:
+        window_start = max(window_start, entries[-1].began)
     durations: list[int] = []
     busy_ns = 0
-    for fetch in reversed(entries):
+    for fetch in entries:
         if fetch.done > window_start:
             busy_ns += fetch.done - max(fetch.began, window_start)
         elif len(durations) >= MIN_FETCHES_FOR_PERCENTILES:
@@ -221,4 +223,4 @@ def _recent_work(lane: FetchLane, phase: str | None, window_start: int, now: int
     if phase in ("fetching", "collating"):
         busy_ns += now - max(window_start, lane.words.state >> layout.PHASE_BITS)
     busy = min(1.0, max(0.0, busy_ns / (now - window_start))) if now > window_start and phase else None
-    return {"fetch_ms": percentiles_ms(durations), "busy_fraction": busy}
+    return {"fetch_ms": percentiles_ms(sorted(durations)), "busy_fraction": busy}

@@ -31,6 +31,7 @@ class Profiler:
         self._probes, self._main_pid, self._started_wall = probes, main_pid, started_wall
         self._chunks: deque[tuple[float, Chunk]] = deque()
         self._turn = 0
+        self.waits_count_from = 0.0
 
     def update(self, now: float, targets: Sequence[tuple[int, float]], main_too: bool) -> None:
         """`targets` are PIDs with how busy each is. With `main_too`, the training process gets every other turn."""
@@ -84,13 +85,14 @@ class Profiler:
 
     @property
     def wait_share(self) -> float | None:
-        samples = sum(chunk.main_samples for _, chunk in self._chunks)
-        return sum(chunk.main_waiting for _, chunk in self._chunks) / samples if samples >= MIN_MAIN_SAMPLES else None
+        chunks = [chunk for at, chunk in self._chunks if at >= self.waits_count_from]
+        samples = sum(chunk.main_samples for chunk in chunks)
+        return sum(chunk.main_waiting for chunk in chunks) / samples if samples >= MIN_MAIN_SAMPLES else None
 
     @property
     def sampled_s(self) -> float:
         """The time that the estimate of the wait share is spread over."""
-        times = [at for at, chunk in self._chunks if chunk.main_samples]
+        times = [at for at, chunk in self._chunks if chunk.main_samples and at >= self.waits_count_from]
         return times[-1] - times[0] + pyspy.PROFILE_S if times else 0.0
 
 

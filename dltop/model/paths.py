@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import sub
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dltop.model.series import mean_ms
 from dltop.model.snapshot import Outliers, Restarts, SlowSample, Stages
@@ -56,19 +58,45 @@ class Joiner:
         self._sends = {key: value for key, value in self._sends.items() if key >= (epoch, task)}
 
 
-def stages_of(paths: Sequence[Path]) -> Stages:
-    batches = [path.batch for path in paths]
-    fetches = [path.fetch for path in paths if path.fetch]
-    return Stages(
-        sampler=mean_ms([batch.sampler_ns for batch in batches]),
-        fetch=mean_ms([fetch.collating - fetch.began for fetch in fetches]),
-        collate=mean_ms([fetch.done - fetch.collating for fetch in fetches]),
-        send=mean_ms([path.send.pickle_ns for path in paths if path.send]),
-        receive=mean_ms([batch.receive_ns for batch in batches]),
-        pin=mean_ms([batch.pin_ns for batch in batches]),
-        wait=mean_ms([batch.got - batch.asked for batch in batches]),
-        outside=mean_ms([batch.outside_ns for batch in batches]),
-    )
+class Columns:
+    """Some paths, transposed once, so that every statistic runs over a flat tuple."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        batches, _, fetches, sends = _transposed(paths, Path._fields).values()
+        self.batch = _transposed(batches, Batch._fields)
+        self.fetch = _transposed(list(filter(None, fetches)), Fetch._fields)
+        self.waits = sorted(map(sub, self.batch["got"], self.batch["asked"]))
+        self.durations = sorted(map(sub, self.fetch["done"], self.fetch["began"]))
+        self._pickling = [send.pickle_ns for send in sends if send]
+
+    @property
+    def stages(self) -> Stages:
+        batch, fetch = self.batch, self.fetch
+        return Stages(
+            sampler=mean_ms(batch["sampler_ns"]),
+            fetch=mean_ms(list(map(sub, fetch["collating"], fetch["began"]))),
+            collate=mean_ms(list(map(sub, fetch["done"], fetch["collating"]))),
+            send=mean_ms(self._pickling),
+            receive=mean_ms(batch["receive_ns"]),
+            pin=mean_ms(batch["pin_ns"]),
+            wait=mean_ms(self.waits),
+            outside=mean_ms(batch["outside_ns"]),
+        )
+
+    def fetch_mean(self, field: str) -> float | None:
+        mean = mean_ms(self.fetch[field])
+        return mean and round(mean * 1e6, 3)
+
+    @property
+    def cpu_fraction(self) -> float | None:
+        """The share of the timed fetches that was spent on a core."""
+        cpu, timed = self.fetch["thread_cpu_ns"], [each >= 0 for each in self.fetch["thread_cpu_ns"]]
+        wall = sum(compress(self.fetch["done"], timed)) - sum(compress(self.fetch["began"], timed))
+        return min(1.0, sum(compress(cpu, timed)) / wall) if wall > 0 else None
+
+
+def _transposed(rows: Sequence[Any], fields: tuple[str, ...]) -> dict[str, tuple[Any, ...]]:
+    return dict(zip(fields, zip(*rows, strict=True), strict=True)) if rows else dict.fromkeys(fields, ())
 
 
 def outliers_of(paths: Sequence[Path]) -> Outliers | None:

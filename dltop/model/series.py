@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
 from itertools import pairwise
 
 from dltop.model.snapshot import Histogram, Percentiles, Trend
@@ -16,23 +17,24 @@ RECENT_TREND_S = 45.0
 STEADY_SHARE = 0.3
 
 
-def mean_ms(durations_ns: Iterable[int]) -> float | None:
-    known = [duration for duration in durations_ns if duration >= 0]
+def mean_ms(durations_ns: Sequence[int]) -> float | None:
+    """The mean of those that were measured."""
+    known = durations_ns if min(durations_ns, default=0) >= 0 else [each for each in durations_ns if each >= 0]
     return sum(known) / len(known) / 1e6 if known else None
 
 
-def percentiles_ms(durations_ns: Iterable[int]) -> Percentiles:
-    ordered = sorted(durations_ns)
-    if not ordered:
+def percentiles_ms(ordered_ns: Sequence[int]) -> Percentiles:
+    if not ordered_ns:
         return Percentiles()
-    return Percentiles(ordered[len(ordered) // 2] / 1e6, ordered[len(ordered) * 99 // 100] / 1e6)
+    return Percentiles(ordered_ns[len(ordered_ns) // 2] / 1e6, ordered_ns[len(ordered_ns) * 99 // 100] / 1e6)
 
 
-def histogram_of(durations_ns: Iterable[int]) -> Histogram:
-    counts = Counter(map(bucket_of, durations_ns))
-    if not counts:
+def histogram_of(ordered_ns: Sequence[int]) -> Histogram:
+    if not ordered_ns:
         return Histogram()
-    return Histogram(min(counts), tuple(counts[bucket] for bucket in range(min(counts), max(counts) + 1)))
+    first, last = bucket_of(ordered_ns[0]), bucket_of(ordered_ns[-1])
+    edges = [bisect_left(ordered_ns, bucket_ms(bucket) * 1e6 - 1) for bucket in range(first + 1, last + 1)]
+    return Histogram(first, tuple(end - start for start, end in pairwise([0, *edges, len(ordered_ns)])))
 
 
 def trimmed(counts: Sequence[int]) -> Histogram:

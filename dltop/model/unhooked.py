@@ -70,6 +70,8 @@ class UnhookedLoader:
         workers = [self._worker(vitals, sighting, limit_s, now) for vitals, sighting in found]
         workers = [worker for worker in workers if worker.state != "exited"]
         phase = self.main.doing.phase if self.main.doing else None
+        if workers and self._longest_s is None and phase == "waiting":
+            profiler.waits_count_from = now  # the wait for the first batch says nothing of the steady state
         self._seen_loading |= bool(workers) or phase not in (None, "outside") or bool(profiler.wait_share)
         if not self._seen_loading:
             return None
