@@ -76,6 +76,7 @@ class Child:
             list(map(str, command)), env=environment, bufsize=0, start_new_session=True, **options
         )
         self.pid = self.popen.pid
+        until(lambda: Path(f"/proc/{self.pid}/comm").read_text() != "setpriv\n", every=0.002)
 
     def line(self, prefix="", seconds=90, stream=None):
         """The rest of the next line that starts with the prefix."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 from dltop.record import folder
 from dltop.record.layout import HEADER, HEADER_BYTES, LANE_BYTES, MAGIC, VERSION, Note, Ring
 from dltop.record.notes import pack_note
+
+MEMFD_CLOSE_ON_EXEC = 1
 
 
 class Region:
@@ -113,7 +116,10 @@ def _create() -> tuple[int, str | None, str | None]:
             return _create_in(place, name), os.path.join(place, name), None
         except OSError as error:
             refusals.append(f"{place}: {error.strerror or error}")
-    descriptor = os.memfd_create(name)
+    # conda's Pythons are built without `os.memfd_create`.
+    descriptor = ctypes.CDLL(None).memfd_create(name.encode(), MEMFD_CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(refusals[0])
     try:
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, HEADER_BYTES)

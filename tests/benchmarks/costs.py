@@ -61,7 +61,8 @@ def hook():
                 cwd=scratch,
                 status=None,
             ).stdout
-        theirs = float(re.search(r"ADDED (\S+)", output)[1])
+        in_job, theirs = map(float, re.search(r"ADDED (\S+) (\S+)", output).groups())
+        basis = f"which adds {theirs * 1e6:.0f} us, {in_job * 1e6:.0f} of them in the job"
         row(
             "hook, each batch, beside TraceML", added / theirs, 1 / 25, "x TraceML", f"which adds {theirs * 1e6:.0f} us"
         )

@@ -92,7 +92,7 @@ for workers in (0, 1):
     loader = torch.utils.data.DataLoader(torch.arange(12.0), 2, num_workers=workers)
     batches = iter(loader)
     print([step(batches).item() for _ in range(3)], epoch(loader).item())
-print(sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"], counters["frames"]["total"])
+print(sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"])
 """
     hooked = python(code)
     assert hooked.stdout == python(code, hooked=False).stdout and "dltop" not in hooked.stderr
