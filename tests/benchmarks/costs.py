@@ -63,9 +63,7 @@ def hook():
             ).stdout
         in_job, theirs = map(float, re.search(r"ADDED (\S+) (\S+)", output).groups())
         basis = f"which adds {theirs * 1e6:.0f} us, {in_job * 1e6:.0f} of them in the job"
-        row(
-            "hook, each batch, beside TraceML", added / theirs, 1 / 25, "x TraceML", f"which adds {theirs * 1e6:.0f} us"
-        )
+        row("hook, each batch, beside TraceML", added / theirs, 1 / 25, "x TraceML", basis)
 
 
 def start_up():

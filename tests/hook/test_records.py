@@ -131,11 +131,13 @@ def epochs(count):
 def kinds(first):
     for size in range(first, first + 40):
         list(DataLoader(range(2), size))
+def descriptors():  # the watchdog holds one for an instant
+    return min(len(os.listdir("/proc/self/fd")) for _ in range(500))
 def state():
     return os.path.getsize(run.current().file.path)
 epochs(1); before = state(); epochs(2000); print(state() == before)
-kinds(2); before = state(), len(os.listdir("/proc/self/fd")); kinds(50)
-print(state() == before[0], len(os.listdir("/proc/self/fd")) <= before[1])
+kinds(2); before = state(), descriptors(); kinds(50)
+print(state() == before[0], descriptors() <= before[1])
 """
     assert python(PRELUDE + code).stdout.split() == ["True"] * 3
     assert {loader["settings"]["batch_size"] for loader in dltop_json("report")["ranks"][0]["loaders"]} == set(

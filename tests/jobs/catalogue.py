@@ -260,8 +260,12 @@ def many_tensors():
     train(loader, lambda batch: time.sleep(0.01))
 
 
+def open_index(worker):
+    time.sleep(1)
+
+
 def slow_start():
-    train(DataLoader(Samples(length=80), 4, num_workers=2, worker_init_fn=lambda _: time.sleep(1)))
+    train(DataLoader(Samples(length=80), 4, num_workers=2, worker_init_fn=open_index))
 
 
 class OneShard(IterableDataset):

@@ -80,7 +80,8 @@ def failure(workers):
         next(iterator)
     except TypeError as error:
         # Python 3.10 cannot take a frame out of a traceback.
-        told = traceback.format_exc() if sys.version_info >= (3, 11) else str(error).splitlines()[-1]
+        frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        told = (frames, str(error)) if sys.version_info >= (3, 11) else str(error).splitlines()[-1]
     return told, next(iterator)
 
 
