@@ -1,6 +1,7 @@
 """Real hangs, named with and without the hook."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -82,6 +83,12 @@ def test_a_stalled_training_thread_is_not_blamed_on_the_loader(job, hooked):
 def test_stall_after_overrides_the_threshold(job):
     with watching(job("long_clip").pid, stall_after_s=0.5) as feed:
         assert diagnosed(feed, "worker-blocked").for_s < 5
+
+
+def test_dump_names_workers_and_samples_without_the_hook(job):
+    child = job("socket_hang", hooked=False)
+    child.line("PEER")
+    assert re.search(r"worker 1 \(PID \d+, sample 77\)", dltop("dump", "--pid", child.pid).stdout)
 
 
 def test_dump_puts_the_stalled_worker_first_and_groups_its_idle_peers(job):

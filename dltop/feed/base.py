@@ -83,9 +83,15 @@ def settled(feed: Feed, patient: bool = True) -> Snapshot:
 
 
 def _patience_s(snapshot: Snapshot) -> float:
-    if snapshot.state == "starting" and any(not rank.hooked and rank.has_torch for rank in snapshot.ranks):
+    if snapshot.state == "starting" and any(map(_needs_watching, snapshot.ranks)):
         return SETTLE_UNHOOKED_S
     # Judging a rank that has stood still, or naming a slow one's cause, takes a few looks from outside.
     still = any(rank.running and (rank.main.for_s or 0) > 5 and rank.observed_s < 2 for rank in snapshot.ranks)
     unexplained = snapshot.state == "slow" and any(rank.observed_s < 3 for rank in snapshot.ranks if rank.running)
     return SETTLE_HOOKED_S if snapshot.probing or still or unexplained else 0.0
+
+
+def _needs_watching(rank: Rank) -> bool:
+    """Without the hook there is no past, so only time tells. A process that is busy without a loader has none."""
+    at_work = not rank.loaders and rank.observed_s >= SETTLE_HOOKED_S / 2 and not rank.main.idle_s
+    return not rank.hooked and rank.has_torch and not at_work

@@ -63,6 +63,11 @@ def take(wanted: Wanted, native: bool) -> ProcessDump:
     spied = pyspy.dump(pid, native) if pid else pyspy.Spied()
     if native and pid and not spied.threads and not spied.lasting:
         dump, spied = dump._replace(problem=spied.problem), pyspy.dump(pid)
+    if dump.label == "worker" and (loop := next((t for t in spied.threads if frames.is_worker(t.frames)), None)):
+        # Without the hook, only its stack says which worker this is.
+        doing = frames.doing(loop.frames)
+        label = "worker" if doing.worker is None else f"worker {doing.worker}"
+        dump = dump._replace(label=label, sample=None if doing.sample is None else str(doing.sample))
     if spied.threads:
         threads = [
             ThreadStack(thread.name or f"thread {thread.thread_id}", with_sources(frames.from_spy(thread.frames)))

@@ -20,6 +20,14 @@ MIN_SAMPLES = 10
 MIN_MAIN_SAMPLES = 40
 
 
+class Target(NamedTuple):
+    """A process worth sampling."""
+
+    pid: int
+    busy: float = 1.0
+    thread: str | None = None  # a producer thread's name
+
+
 class Chunk(NamedTuple):
     lines: Counter[tuple[Frame, str | None]]
     main_samples: int
@@ -33,8 +41,8 @@ class Profiler:
         self._turn = 0
         self.waits_count_from = 0.0
 
-    def update(self, now: float, targets: Sequence[tuple[int, float]], main_too: bool) -> None:
-        """`targets` are PIDs with how busy each is. With `main_too`, the training process gets every other turn."""
+    def update(self, now: float, targets: Sequence[Target], main_too: bool) -> None:
+        """With `main_too`, the training process gets every other turn."""
         while self._chunks and now - self._chunks[0][0] > KEPT_S:
             self._chunks.popleft()
         if self._probes.stacks_refused or not (targets or main_too):
@@ -43,13 +51,14 @@ class Profiler:
         if reading and now - reading.at < KEPT_S and (not self._chunks or self._chunks[-1][0] != reading.at):
             self._chunks.append(reading)
 
-    def _sample(self, targets: Sequence[tuple[int, float]], main_too: bool) -> Chunk:
+    def _sample(self, targets: Sequence[Target], main_too: bool) -> Chunk:
         self._turn += 1
         if main_too and (self._turn % 2 or not targets):
             pid = self._main_pid
         else:
-            pid = random.choices([pid for pid, _ in targets], [busy + 0.01 for _, busy in targets])[0]
-        lines: Counter[tuple[Frame, str | None]] = Counter()
+            pid = random.choices(targets, [target.busy + 0.01 for target in targets])[0].pid
+        producers = [f'"{target.thread}"' for target in targets if target.thread]
+        counts: Counter[tuple[Frame, str | None]] = Counter()
         main_samples = main_waiting = 0
         for thread in self._probes.note_outcome(pyspy.profile(pid)).threads:
             live = frames.live_part(thread.frames)
@@ -57,23 +66,15 @@ class Profiler:
             if pid == self._main_pid and "MainThread" in thread.name:
                 main_samples += 1
                 main_waiting += loading
-            stack = (
-                _loading_part(live)
-                if loading or frames.is_worker(live) or _is_producer(pid, self._main_pid, targets, thread)
-                else ()
-            )
-            if frame := frames.users_frame(stack):
-                lines[frame, frames.library_call(stack, frame)] += 1
-        with_source = Counter(
-            {
-                (
-                    frame._replace(source=source_line(pid, frame.file, frame.line, self._started_wall)),
-                    call,
-                ): count
-                for (frame, call), count in lines.items()
-            }
-        )
-        return Chunk(with_source, main_samples, main_waiting)
+            if loading or frames.is_worker(live) or any(name in thread.name for name in producers):
+                stack = _loading_part(live)
+                if frame := frames.users_frame(stack):
+                    counts[frame, frames.library_call(stack, frame)] += 1
+        lines: Counter[tuple[Frame, str | None]] = Counter()
+        for (frame, call), count in counts.items():
+            source = source_line(pid, frame.file, frame.line, self._started_wall)
+            lines[frame._replace(source=source), call] = count
+        return Chunk(lines, main_samples, main_waiting)
 
     @property
     def hot_lines(self) -> tuple[HotLine, ...]:
@@ -94,17 +95,6 @@ class Profiler:
         """The time that the estimate of the wait share is spread over."""
         times = [at for at, chunk in self._chunks if chunk.main_samples and at >= self.waits_count_from]
         return times[-1] - times[0] + pyspy.PROFILE_S if times else 0.0
-
-
-def _is_producer(pid: int, main_pid: int, targets: Sequence[tuple[int, float]], thread: pyspy.SpyThread) -> bool:
-    """A watched queue's producers are threads of the training process, which is then its only target."""
-    if pid != main_pid or len(targets) < 2 or any(target != pid for target, _ in targets):
-        return False
-    return (
-        "MainThread" not in thread.name and not thread.frames[0].file.endswith("/threading.py")
-        if thread.frames
-        else False
-    )
 
 
 def _loading_part(stack: Sequence[pyspy.SpyFrame]) -> tuple[Frame, ...]:

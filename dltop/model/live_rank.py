@@ -10,7 +10,7 @@ from functools import partial
 from dltop.model import frames, stalls
 from dltop.model.discovery import Member
 from dltop.model.family import Family
-from dltop.model.hot_lines import Profiler
+from dltop.model.hot_lines import Profiler, Target
 from dltop.model.probing import Probes
 from dltop.model.recorded import RecordedRank
 from dltop.model.resources import Machine, Resources
@@ -141,21 +141,17 @@ class LiveRank:
             stack_problem=self._probes.stack_problem,
         )
 
-    def _busy_processes(self, loader: Loader) -> list[tuple[int, float]]:
+    def _busy_processes(self, loader: Loader) -> list[Target]:
         main_pid, stages = self.family.main.pid, loader.stage_ms
         if not loader.workers or (stages.sampler or 0) > (stages.wait or 0) / 2:
-            return [(main_pid, 1.0)]
-        if loader.workers[0].thread:
-            return [(main_pid, 1.0)] * 2
+            return [Target(main_pid)]
         live = [worker for worker in loader.workers if worker.state not in ("exited", "dead", "no data")]
-        return [(w.pid, 1.0 if w.busy_fraction is None else w.busy_fraction) for w in live if w.pid]
+        return [Target(w.pid, 1.0 if w.busy_fraction is None else w.busy_fraction, w.thread) for w in live if w.pid]
 
-    def _with_activity(
-        self, loaders: tuple[Loader, ...], targets: list[tuple[int, float]], now: float
-    ) -> tuple[Loader, ...]:
+    def _with_activity(self, loaders: tuple[Loader, ...], targets: list[Target], now: float) -> tuple[Loader, ...]:
         if not targets:
             return loaders
-        pids = list(dict.fromkeys(pid for pid, _ in targets))[:MAX_ACTIVITY_PIDS]
+        pids = list(dict.fromkeys(target.pid for target in targets))[:MAX_ACTIVITY_PIDS]
         reading = self._probes.activity.reading(self.family.main.pid, partial(waiting.activity, pids), 1.9)
         if reading and reading not in self._activity:
             self._activity.append(reading)
