@@ -95,6 +95,13 @@ def measure(tracker: HookedLoader, loader: Loader) -> Workload:
     if inline:
         send += HANDOFF_PER_BYTE * (loader.batch_bytes or 0)
         receive = Work(0.0, 0.0) if pinned else Work(receive_s, 0.0)
+    else:
+        # Receiving waits for the GIL of a worker that computes. That sets no limit: once the loop
+        # falls behind, workers go idle and the wait is gone.
+        blocked = off_cpu * blocked_share
+        gil_free = blocked / (blocked + fmean(cpus)) if blocked > 0 else 0.0
+        receive = receive._replace(blocked=receive.blocked * gil_free)
+        receive_s = min(receive_s, max(guess, receive_s * gil_free))
     return Workload(
         fetches=tuple(Work(cpu, (wall - cpu) * blocked_share) for cpu, wall in zip(cpus, walls, strict=True)),
         steps=steps,

@@ -20,7 +20,10 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         if kind == "cpu":
-            sum(number * number % 7 for number in range(100_000))
+            # A fixed CPU time, not fixed work: a shared machine's speed drifts between one run and the next.
+            done = time.thread_time() + 0.01
+            while time.thread_time() < done:
+                sum(range(500))
         elif kind == "heavy-tail":
             time.sleep(min(0.5, 0.002 * random.Random(index).paretovariate(1.2)))
         else:
