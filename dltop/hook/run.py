@@ -19,6 +19,7 @@ from dltop.record.layout import FETCH, HEADER, LOADER, PHASE_BITS, PHASE_MASK
 from dltop.record.writer import RunFile
 
 TICK_S = 0.5
+TOUCH_EVERY_NS = 30 * watchdog.SECOND
 LONG_PHASE_NS = watchdog.SECOND
 
 
@@ -62,6 +63,8 @@ class Run:
         slots = self.slots.all
         for slot in slots:
             self._tend(slot, now)
+        if now // TOUCH_EVERY_NS != header.words[HEADER.heartbeat] // TOUCH_EVERY_NS:
+            self.file.touch()
         header.words[HEADER.heartbeat] = now
         header.words[HEADER.rss] = watchdog.memory()[0]
         if slots and self._pace.due(_stuck_since(slots), now):

@@ -38,6 +38,7 @@ class Profiler:
     def __init__(self, probes: Probes, main_pid: int, started_wall: float) -> None:
         self._probes, self._main_pid, self._started_wall = probes, main_pid, started_wall
         self._chunks: deque[tuple[float, Chunk]] = deque()
+        self._sources: dict[Frame, str] = {}
         self._turn = 0
         self.waits_count_from = 0.0
 
@@ -70,11 +71,10 @@ class Profiler:
                 stack = _loading_part(live)
                 if frame := frames.users_frame(stack):
                     counts[frame, frames.library_call(stack, frame)] += 1
-        lines: Counter[tuple[Frame, str | None]] = Counter()
-        for (frame, call), count in counts.items():
-            source = source_line(pid, frame.file, frame.line, self._started_wall)
-            lines[frame._replace(source=source), call] = count
-        return Chunk(lines, main_samples, main_waiting)
+        for frame, _ in counts:
+            if source := source_line(self._main_pid, frame.file, frame.line, self._started_wall):
+                self._sources[frame] = source
+        return Chunk(counts, main_samples, main_waiting)
 
     @property
     def hot_lines(self) -> tuple[HotLine, ...]:
@@ -82,7 +82,10 @@ class Profiler:
         total = counts.total()
         if total < MIN_SAMPLES:
             return ()
-        return tuple(HotLine(frame, n / total, n, call) for (frame, call), n in counts.most_common(LINES_LISTED))
+        return tuple(
+            HotLine(frame._replace(source=self._sources.get(frame)), n / total, n, call)
+            for (frame, call), n in counts.most_common(LINES_LISTED)
+        )
 
     @property
     def wait_share(self) -> float | None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LINE = 200
+SLACK_S = 0.05  # a start time is known only to a clock tick
 
 
 def source_line(pid: int | None, file: str, line: int, started_wall: float) -> str | None:
@@ -19,7 +20,11 @@ def source_line(pid: int | None, file: str, line: int, started_wall: float) -> s
     path = file if pid is None else f"/proc/{pid}/{'root' if file.startswith('/') else 'cwd/'}{file}"
     with suppress(OSError, ValueError, SyntaxError):
         status = os.stat(path)
-        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES and status.st_mtime <= started_wall:
+        if (
+            stat.S_ISREG(status.st_mode)
+            and status.st_size <= MAX_FILE_BYTES
+            and status.st_mtime <= started_wall + SLACK_S
+        ):
             lines = _lines(path, status.st_mtime_ns)
             return lines[line - 1].strip()[:MAX_LINE] if 0 < line <= len(lines) else None
     return None

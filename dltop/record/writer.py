@@ -100,6 +100,11 @@ class RunFile:
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._checked(), size, offset)
 
+    def touch(self) -> None:
+        """Old runs are pruned by modification time, which stores to a mapping do not move."""
+        with suppress(OSError):
+            os.utime(self._checked())
+
     def _checked(self) -> int:
         status = os.fstat(self._descriptor)
         if (status.st_dev, status.st_ino) != self.address[1:]:
