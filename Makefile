@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Most tests wait on a job, so several run at once; those that measure one run by themselves. A crowded
 # machine can really starve a job that is meant to be healthy, so a failure gets one more run, alone.
-AGAIN = $(PYTEST) --last-failed --last-failed-no-failures none
+AGAIN = $(PYTEST) --last-failed
 define run-tests
 $(PYTEST) --cache-clear -n 5 --dist worksteal -m '$(1) and not alone' || $(AGAIN) -m '$(1)'
 $(PYTEST) --cache-clear -m '$(1) and alone' || $(AGAIN) -m '$(1)'
