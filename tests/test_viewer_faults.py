@@ -168,6 +168,14 @@ def test_a_dead_runs_pid_may_now_be_a_strangers(runs):
     assert dltop_json("report", "--pid", os.getpid())["state"] == "finished"
 
 
+def test_attaching_while_the_run_file_is_being_created(spawn, tmp_path):
+    code = "import os; file = open(f'run-{os.getpid()}-00000000.dltop', 'w'); print('READY', flush=True); input()"
+    child = spawn([sys.executable, "-c", code], cwd=tmp_path)
+    child.line("READY")
+    with watching(child.pid) as feed:
+        assert feed.snapshot().state == "starting"
+
+
 def test_a_job_that_execs_is_followed(spawn):
     first = (
         "import dltop, os, sys; list(dltop.watch(range(3))); print('READY', "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from contextlib import suppress
 
 from dltop.model import discovery, dumps
 from dltop.model.live_rank import LiveRank
@@ -12,7 +11,7 @@ from dltop.model.recorded import RecordedRank
 from dltop.model.resources import Machine
 from dltop.model.snapshot import Rank, Snapshot
 from dltop.probes import procfs
-from dltop.record.reader import RunFileError, RunReader
+from dltop.record.reader import RunReader
 
 # A job that is fully found changes rarely; one without the hook gets new workers each epoch.
 RESCAN_SETTLED_S, RESCAN_UNSETTLED_S = 4.0, 0.4
@@ -70,8 +69,7 @@ class LiveJob:
         reading = self._probes.discovery.reading("tree", self._scan, every_s)
         if reading and reading.at != self._scanned_at:
             self._scanned_at = reading.at
-            with suppress(RunFileError):  # its process has just ended
-                self._take_in(reading.value, reading.at)
+            self._take_in(reading.value, reading.at)
 
     def _scan(self) -> list[discovery.Member]:
         tree = discovery.Tree()

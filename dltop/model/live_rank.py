@@ -18,7 +18,7 @@ from dltop.model.series import Rate
 from dltop.model.snapshot import Failure, Frame, Loader, Memory, Rank, Worker
 from dltop.model.unhooked import UnhookedLoader
 from dltop.probes import waiting
-from dltop.record.reader import RunReader
+from dltop.record.reader import OtherFormatError, RunFileError, RunReader
 
 MAX_ACTIVITY_PIDS = 16
 ACTIVITY_KEPT_S = 15.0
@@ -51,7 +51,12 @@ class LiveRank:
         self.family.member = member
         self._helpers.add(at, [sum(stat.cpu_s for stat in member.others)])
         if member.run_path and (self.recorded is None or self._exec_replaced(member.run_path)):
-            reader = RunReader(member.run_path)
+            try:
+                reader = RunReader(member.run_path)
+            except OtherFormatError:
+                raise
+            except RunFileError:  # it is still being created, or its process has just ended
+                return
             self.close()
             self.recorded = RecordedRank(reader, self._stall_after_s)
         elif not member.run_path and self.recorded and self.family.main.alive and not self.recorded.reader.words.ended:

@@ -38,6 +38,10 @@ class RunFileError(DltopError):
     pass
 
 
+class OtherFormatError(RunFileError):
+    """Unlike a file that is still being created, this one will never become readable."""
+
+
 def _words(kind: Any, raw: bytes) -> Any:
     return kind._make(struct.unpack_from(f"{len(kind._fields)}q", raw))
 
@@ -226,9 +230,9 @@ class RunReader:
         self._file.close()
 
     def update(self) -> None:
-        size = os.fstat(self._file.fileno()).st_size
-        if size >= layout.HEADER_BYTES:
+        if os.fstat(self._file.fileno()).st_size >= layout.HEADER_BYTES:
             self.update_header()
+        size = os.fstat(self._file.fileno()).st_size  # after the header, which a growing file updates last
         lanes = {key: self._lanes.get(key) or self._new_lane(*key[:2]) for key in self._walk(size)}
         self._lanes = lanes
         self.loaders = [lane for lane in lanes.values() if isinstance(lane, LoaderLane)]
@@ -247,7 +251,7 @@ class RunReader:
         if words.magic != layout.MAGIC:
             raise RunFileError(f"{self.path} is not a dltop run file")
         if words.version != layout.VERSION:
-            raise RunFileError(
+            raise OtherFormatError(
                 f"{self.path} has format {words.version} and this dltop reads {layout.VERSION}: upgrade dltop"
             )
         if os.fstat(self._file.fileno()).st_size < layout.HEADER_BYTES:
