@@ -87,9 +87,9 @@ class Photos(Dataset[tuple[Any, int]]):
         with Image.open(self.paths[index]) as file:
             image = file.convert("RGB")
         if fault == "slow-decode":
-            image = image.resize((512, 512)).filter(ImageFilter.GaussianBlur(4))
+            image = image.resize((768, 768)).filter(ImageFilter.GaussianBlur(4))
         if fault == "slow-sample" and index % 1000 == 213:
-            image = image.resize((2048, 2048)).filter(ImageFilter.MedianFilter(5))
+            time.sleep(3.5)  # a huge file, on its way from storage
         if fault == "leak":
             self.cache.append(image.resize((IMAGE_SIZE, IMAGE_SIZE)))
         return image
@@ -127,7 +127,9 @@ class Collate:
     def __call__(self, samples: list[tuple[Any, int]]) -> Any:
         fault = self.fault if time.time() >= self.fault_at else None
         if fault == "slow-collate":
-            rows = [[[list(row) for row in channel] for channel in image.numpy()] for image, _ in samples]
+            rows = []
+            for image, _ in samples:
+                rows.append([[[float(np.clip(x, 0, 1)) for x in row] for row in plane] for plane in image.numpy()])
             return torch.tensor(rows), torch.tensor([label for _, label in samples])
         return threading.Lock() if fault == "lost-batch" else default_collate(samples)
 

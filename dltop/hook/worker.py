@@ -104,7 +104,7 @@ class WorkerTap(FetchTap):
         # The loop will meet the earliest failure first, so a prefetched one must not replace it.
         earlier = self.failure
         same_epoch = earlier is not None and earlier.epoch == incident.epoch
-        if earlier and same_epoch and (incident.task or 0) - (earlier.task or 0) < self._in_flight:
+        if earlier and same_epoch and (incident.task or 0) - (earlier.task or 0) <= self._in_flight:
             return
         self.failure = incident
         frames.save_incident(self.region, layout.FAILURE, incident)
