@@ -149,6 +149,11 @@ def test_more_workers_are_never_advised_without_cores_or_with_idle_workers():
     assert "num_workers" not in judged(*CASES["input-wait"]).findings[0].fix
 
 
+def test_a_receive_that_waits_for_a_busy_workers_gil_is_not_the_cause():
+    busy = starved({**BURNING, "busy_fraction": 0.8}, stage_ms=Stages(0.1, 1, 150, 7, 42, None, 42, 40))
+    assert judged(rank(busy)).findings[0].code == "slow-collate"
+
+
 def test_fork_is_suspected_only_of_forked_workers():
     forked = stuck("blocked", blocked_on=BlockedOn("lock"))
     spawned = forked._replace(settings=forked.settings._replace(start_method="spawn"))

@@ -73,7 +73,7 @@ def slow_handoff(rank: Rank, loader: Loader) -> Finding | None:
     else:
         serial_ms = (stages.receive or 0) + (stages.pin or 0)
         # Receiving needs the worker's GIL, so it is slow beside any busy worker; that is no cause.
-        bound = serial_ms >= MOST * (stages.wait or math.inf) and (busy_share(loader) < 0.9 or serial_ms > work_ms)
+        bound = serial_ms >= MOST * (stages.wait or math.inf) and (not fetch_bound(loader) or serial_ms > work_ms)
     total_ms = serial_ms + (stages.send or 0)
     if not bound and (stages.send or 0) * MOST <= work_ms:
         return None
