@@ -6,7 +6,7 @@ import signal
 
 from dltop.diagnose.finding import doing, found
 from dltop.model import units
-from dltop.model.snapshot import Failure, Finding, Loader, Rank
+from dltop.model.snapshot import BUSY_PHASES, Failure, Finding, Loader, Rank
 
 # A job that goes on after a failure stays "crashed" for this long.
 DEATH_SHOWN_S, ERROR_SHOWN_S = 60.0, 15.0
@@ -110,7 +110,7 @@ def job_died(rank: Rank) -> Finding | None:
     cause = units.exit_cause(exit_code) if exit_code else "ended abruptly (a signal, or os._exit)"
     evidence, fix = _death_advice(rank, exit_code)
     loader = next((loader for loader in rank.loaders if loader.waiting), None)
-    busy = [w for w in loader.fetchers if w.phase in ("starting", "fetching", "collating")] if loader else []
+    busy = [w for w in loader.fetchers if w.phase in BUSY_PHASES] if loader else []
     if loader is None or not busy:
         where = "waiting for a batch" if loader else "outside the loader"
         last = f" after {units.seconds(rank.main.for_s)} {where}" if rank.main.for_s is not None else ""

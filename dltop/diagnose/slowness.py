@@ -67,11 +67,10 @@ def slow_sampler(rank: Rank, loader: Loader) -> Finding | None:
 def slow_handoff(rank: Rank, loader: Loader) -> Finding | None:
     stages = loader.stage_ms
     work_ms = (stages.fetch or 0) + (stages.collate or 0)
+    serial_ms = (stages.receive or 0) + (stages.pin or 0)
     if loader.settings.pin_memory and loader.workers:
-        serial_ms = (stages.receive or 0) + (stages.pin or 0)
         bound = serial_ms * (loader.batches_per_s or 0) >= PIN_THREAD_FULL * 1000
     else:
-        serial_ms = (stages.receive or 0) + (stages.pin or 0)
         # Receiving needs the worker's GIL, so it is slow beside any busy worker; that is no cause.
         bound = serial_ms >= MOST * (stages.wait or math.inf) and (not fetch_bound(loader) or serial_ms > work_ms)
     total_ms = serial_ms + (stages.send or 0)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dltop.model import frames, stalls
 from dltop.model.family import Family
 from dltop.model.series import Growth, Rate, percentiles_ms
-from dltop.model.snapshot import Frame, Worker
+from dltop.model.snapshot import BUSY_PHASES, Frame, Worker
 from dltop.model.vitals import Vitals
 from dltop.probes import procfs
 from dltop.record import layout
@@ -28,7 +28,6 @@ PHASES = {
     layout.COLLATING: "collating",
     layout.EXITED: "exited",
 }
-BUSY_PHASES = ("starting", "fetching", "collating")
 MIN_FETCHES_FOR_PERCENTILES = 5
 MAX_FETCHES = 64
 MAX_AUTOMATIC_DUMPS = 4

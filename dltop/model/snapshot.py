@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 SCHEMA = 1
+BUSY_PHASES = ("starting", "fetching", "collating")
 STALLED_STATES = ("blocked", "spinning", "stopped")
 
 

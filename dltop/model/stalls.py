@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltop.model.snapshot import Worker
+from dltop.model.snapshot import BUSY_PHASES, Worker
 
 SHORTEST_STALL_S = 5.0
 LONGEST_FACTOR = 3.0
@@ -28,7 +28,7 @@ def judge(worker: Worker, stopped_s: float, usual_limit_s: float | None, overrid
     """Give a busy worker the state blocked, spinning or stopped if it has earned it."""
     if stopped_s >= STOPPED_S:
         return worker._replace(state="stopped")
-    if worker.phase not in ("starting", "fetching", "collating") or worker.for_s is None:
+    if worker.phase not in BUSY_PHASES or worker.for_s is None:
         return worker
     lifeless = (worker.quiet_s or 0) >= min(worker.for_s, SHORTEST_STALL_S) - 1 and (worker.cpu_percent or 0) < 5
     if override_s is not None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from dltop.diagnose.starvation import mean
 from dltop.model import units
 from dltop.model.snapshot import SCHEMA, HotLine
 from dltop.tune.what_if import NEAR_BEST
@@ -92,16 +93,11 @@ class BenchReport(NamedTuple):
     interrupted: bool
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
 def _result(combination: Combination, runs: Sequence[Measured], problem: str | None) -> Result:
     if not runs:
         return Result(*combination, 0, problem)
     speeds = [run.batches_per_s * run.samples_per_batch for run in runs]
-    averaged = {name: _mean(getattr(run, name) for run in runs) for name in Measured._fields if name in Result._fields}
+    averaged = {name: mean(getattr(run, name) for run in runs) for name in Measured._fields if name in Result._fields}
     return Result(*combination, len(runs), problem, fmean(speeds), min(speeds), max(speeds))._replace(
         **{  # type: ignore[arg-type]
             **averaged,
