@@ -96,10 +96,7 @@ class Photos(Dataset[tuple[Any, int]]):
 
 
 def download_label() -> None:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        socket.create_connection(server.getsockname()) as store,
-    ):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as store:
         store.recv(1024)  # the server never answers
 
 
@@ -141,12 +138,7 @@ def open_catalogue(worker_id: int) -> None:
 def make_model(classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise((3, 16, 32, 64)):
-        layers += [
-            nn.Conv2d(inputs, outputs, 3, padding=1),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(),
-            nn.MaxPool2d(2),
-        ]
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 
@@ -204,8 +196,7 @@ def main() -> None:
             threading.Event().wait()
         if step % 50 == 0:
             print(
-                f"step {step}  loss {loss.item():.3f}  {50 / (time.perf_counter() - began):.2f} batches/s",
-                flush=True,
+                f"step {step}  loss {loss.item():.3f}  {50 / (time.perf_counter() - began):.2f} batches/s", flush=True
             )
             began = time.perf_counter()
 

@@ -68,11 +68,7 @@ def loader(count=2, each=None, settings=None, **facts):
 
 
 def starved(each=None, **facts):
-    usual = {
-        "wait_fraction": 0.6,
-        "long_wait_fraction": 0.6,
-        "stage_ms": Stages(0.1, 95, 5, 1, 1, None, 30, 20),
-    }
+    usual = {"wait_fraction": 0.6, "long_wait_fraction": 0.6, "stage_ms": Stages(0.1, 95, 5, 1, 1, None, 30, 20)}
     return loader(each={"busy_fraction": 0.98, **(each or {})}, **usual | facts)
 
 

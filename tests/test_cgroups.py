@@ -30,11 +30,7 @@ def test_v2_takes_the_tightest_limits_among_the_ancestors(tmp_path):
 def test_v1_in_a_container_that_sees_only_its_own_cgroup(tmp_path):
     lay_out(
         tmp_path,
-        {
-            "cpu/cpu.cfs_quota_us": 50000,
-            "cpu/cpu.cfs_period_us": 100000,
-            "memory/memory.limit_in_bytes": 2**63 - 4096,
-        },
+        {"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000, "memory/memory.limit_in_bytes": 2**63 - 4096},
     )
     mounts = "".join(
         f"3 2 0:2 /docker/a {tmp_path}/{name.split(',')[0]} ro - cgroup cgroup rw,{name}\n"

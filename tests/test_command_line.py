@@ -19,13 +19,7 @@ def test_json_has_the_promised_fields_and_streams_until_the_job_ends(job):
     snapshot = snapshots[-3]
     (rank,) = snapshot["ranks"]
     (loader,) = rank["loaders"]
-    assert (snapshot["schema"], rank["rank"], rank["pid"], rank["hooked"], rank["gpu"]) == (
-        1,
-        0,
-        child.pid,
-        True,
-        None,
-    )
+    assert (snapshot["schema"], rank["rank"], rank["pid"], rank["hooked"], rank["gpu"]) == (1, 0, child.pid, True, None)
     assert {"name", "batches", "batches_per_s", "wait_fraction", "wait_ms", "fetch_ms", "queue"} <= set(loader)
     assert set(loader["wait_ms"]) == {"p50", "p99"} and loader["queue"]["capacity"] == 4
     assert {"id", "pid", "state", "sample", "cpu_percent", "rss_bytes", "uss_bytes"} <= set(loader["workers"][0])
@@ -48,15 +42,7 @@ def test_bare_dltop_attaches_to_the_only_job():
 "$@" run python "$0" steady > /dev/null &
 until "$@" --once --json 2> /dev/null; do :; done
 """
-    alone = [
-        "unshare",
-        "--pid",
-        "--fork",
-        "--mount-proc",
-        "sh",
-        "-c",
-        steps.replace("python", sys.executable),
-    ]
+    alone = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", steps.replace("python", sys.executable)]
     first, second = run([*alone, ROOT / "tests/jobs/catalogue.py", *DLTOP]).stdout.splitlines()
     assert "none of your processes" in first and json.loads(second)["ranks"][0]["command"] == "catalogue.py"
 

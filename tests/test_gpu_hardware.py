@@ -67,7 +67,4 @@ def test_a_job_that_does_not_use_cuda_gets_no_context():
 def test_bench_times_pinned_against_pageable_copies():
     arguments = ["--workers", "1", "--device", "cuda", "--seconds", "0.5", "--repeats", "1"]
     results = dltop_json("bench", f"{JOBS}/targets.py:instant", *arguments)["results"]
-    assert [(result["pin_memory"], result["copy_ms"] > 0) for result in results] == [
-        (False, True),
-        (True, True),
-    ]
+    assert [(result["pin_memory"], result["copy_ms"] > 0) for result in results] == [(False, True), (True, True)]

@@ -85,17 +85,7 @@ def test_ranks_that_slurm_started_are_one_job(job):
     [
         ({}, 0, 1),
         ({"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, 5, 8),
-        (
-            {
-                "LOCAL_RANK": "1",
-                "NODE_RANK": "0",
-                "WORLD_SIZE": "2",
-                "SLURM_PROCID": "0",
-                "SLURM_NTASKS": "1",
-            },
-            1,
-            2,
-        ),
+        ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "2", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"}, 1, 2),
         ({"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}, 3, 4),
         ({"RANK": "-1", "WORLD_SIZE": "many"}, 0, 1),
     ],

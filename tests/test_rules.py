@@ -192,11 +192,7 @@ def test_findings_are_remembered_with_their_times():
         ({"for_s": 6, "read_bytes_per_s": 50 * MIB}, 5, "fetching"),
         ({"for_s": 20}, None, "fetching"),
         ({"for_s": 8, "quiet_s": 8, "cpu_percent": 0}, None, "blocked"),
-        (
-            {"for_s": 8, "quiet_s": 8, "cpu_percent": 0, "blocked_on": BlockedOn("sleep", timed=True)},
-            None,
-            "fetching",
-        ),
+        ({"for_s": 8, "quiet_s": 8, "cpu_percent": 0, "blocked_on": BlockedOn("sleep", timed=True)}, None, "fetching"),
     ],
 )
 def test_when_a_fetch_counts_as_stalled(facts, limit_s, state):

@@ -7,19 +7,7 @@ import subprocess
 
 import psutil
 import pytest
-from harness import (
-    DLTOP,
-    HOOKED,
-    JOBS,
-    after_batches,
-    dltop,
-    dltop_json,
-    python,
-    refusal,
-    run,
-    script,
-    watching,
-)
+from harness import DLTOP, HOOKED, JOBS, after_batches, dltop, dltop_json, python, refusal, run, script, watching
 
 from dltop.tune.simulate import Setting, simulate
 from dltop.tune.workload import Step, Work, Workload
@@ -96,15 +84,7 @@ def test_it_says_when_fewer_workers_would_do_and_when_it_cannot_tell(job):
 @pytest.mark.alone
 def test_bench_measures_each_setting_and_names_the_hot_line():
     report = dltop_json(
-        "bench",
-        f"{JOBS}/targets.py:dataset",
-        "--workers",
-        "0,2",
-        "--batch-size",
-        "4",
-        "--delay-ms",
-        "4",
-        *QUICKLY,
+        "bench", f"{JOBS}/targets.py:dataset", "--workers", "0,2", "--batch-size", "4", "--delay-ms", "4", *QUICKLY
     )
     inline, two = report["results"]
     assert inline["samples_per_s"] == pytest.approx(1 / 0.0083, rel=0.15)

@@ -119,11 +119,7 @@ def test_without_the_hook_or_stacks_a_worker_that_never_wakes_is_still_found(job
     monkeypatch.setenv("DLTOP_PY_SPY", "/nowhere")
     with watching(job("pipe_hang", hooked=False).pid) as feed:
         finding = diagnosed(feed, "worker-blocked")
-    assert (finding.worker, finding.sample, finding.frame) == (
-        None,
-        None,
-        None,
-    ) and "on a pipe" in finding.summary
+    assert (finding.worker, finding.sample, finding.frame) == (None, None, None) and "on a pipe" in finding.summary
 
 
 @needs_root

@@ -123,36 +123,14 @@ def _bench(parser: ArgumentParser) -> None:
     add("--batch-size", type=values.wholes(1, 10**7), metavar="32,64", help="default: the loader's, or 32")
     add("--prefetch", type=values.wholes(1, 128), metavar="2,8", help="default: the loader's, or 2")
     add("--pin", type=values.switches, metavar="on|off|both", help="default: the loader's; both with --device")
-    add(
-        "--step-ms",
-        type=values.milliseconds,
-        default=0.0,
-        metavar="MS",
-        help="sleep this long after each batch",
-    )
-    add(
-        "--delay-ms",
-        type=values.milliseconds,
-        default=0.0,
-        metavar="MS",
-        help="add this latency to each sample",
-    )
+    add("--step-ms", type=values.milliseconds, default=0.0, metavar="MS", help="sleep this long after each batch")
+    add("--delay-ms", type=values.milliseconds, default=0.0, metavar="MS", help="add this latency to each sample")
     add("--device", type=values.device, metavar="cuda", help="time the copy of each batch to this GPU")
     add("--seconds", type=values.seconds, default=3.0, metavar="S", help="to measure each run for (3 s)")
-    add(
-        "--warmup",
-        type=values.seconds_or_zero,
-        default=1.0,
-        metavar="S",
-        help="before each measurement (1 s)",
-    )
+    add("--warmup", type=values.seconds_or_zero, default=1.0, metavar="S", help="before each measurement (1 s)")
     add("--repeats", type=values.whole(1, 100), default=2, metavar="N", help="runs of each setting (2)")
     add(
-        "--timeout",
-        type=values.seconds,
-        default=120.0,
-        metavar="S",
-        help="give a run up after this much extra (120 s)",
+        "--timeout", type=values.seconds, default=120.0, metavar="S", help="give a run up after this much extra (120 s)"
     )
     add("--python", type=os.path.expanduser, metavar="PATH", help="the Python that has your torch")
     form = parser.add_mutually_exclusive_group()
@@ -173,10 +151,7 @@ def _export(parser: ArgumentParser) -> None:
 def _compare(parser: ArgumentParser) -> None:
     for name in ("before", "after"):
         parser.add_argument(
-            name,
-            type=os.path.expanduser,
-            metavar=name.upper(),
-            help="a run file, a recording, --json output or a PID",
+            name, type=os.path.expanduser, metavar=name.upper(), help="a run file, a recording, --json output or a PID"
         )
     parser.add_argument("--fail-if-slower", type=values.percent, metavar="PERCENT", help="exit with 3 if it is")
     parser.add_argument("--loader", metavar="NAME", help="default: the one iterated longest")

@@ -59,11 +59,7 @@ def _choose(options: Namespace) -> int:
             f"you have {len(jobs)} jobs; name one with --pid: {', '.join(f'{j.pid} ({j.command})' for j in jobs)}"
         )
     for number, job in enumerate(jobs, 1):
-        facts = [
-            units.plural(job.ranks, "rank"),
-            units.plural(job.workers, "worker"),
-            *["no hook"] * (not job.hooked),
-        ]
+        facts = [units.plural(job.ranks, "rank"), units.plural(job.workers, "worker"), *["no hook"] * (not job.hooked)]
         print(f" {number:>2}  {printable(job.command)}  pid {job.pid}  {', '.join(facts)}", file=sys.stderr)
     choices = {str(job.pid): job.pid for job in jobs} | {str(number): job.pid for number, job in enumerate(jobs, 1)}
     while True:

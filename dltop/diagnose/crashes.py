@@ -44,10 +44,7 @@ def _death_advice(rank: Rank, exit_code: int | None) -> tuple[str, str]:
     if exit_code == -signal.SIGBUS:
         known = memory.shm_total_bytes is not None
         evidence = f"; /dev/shm holds {units.size(memory.shm_total_bytes)}" if known else ""
-        return (
-            evidence,
-            "SIGBUS most often means a full /dev/shm: enlarge it (Docker: --shm-size), or prefetch less.",
-        )
+        return (evidence, "SIGBUS most often means a full /dev/shm: enlarge it (Docker: --shm-size), or prefetch less.")
     if exit_code == -signal.SIGKILL:
         return (
             "",
@@ -87,14 +84,7 @@ def worker_error(rank: Rank, loader: Loader) -> Finding | None:
     elif error.sample is None and not error.sample_text:
         fix = "Handle the error at this line." if error.frame else "The job's log has the traceback."
     return found(
-        "worker-error",
-        rank,
-        loader,
-        summary,
-        fix,
-        worker=error.worker,
-        sample=error.sample,
-        frame=error.frame,
+        "worker-error", rank, loader, summary, fix, worker=error.worker, sample=error.sample, frame=error.frame
     )
 
 
@@ -115,12 +105,7 @@ def job_died(rank: Rank) -> Finding | None:
         where = "waiting for a batch" if loader else "outside the loader"
         last = f" after {units.seconds(rank.main.for_s)} {where}" if rank.main.for_s is not None else ""
         return found(
-            "job-died",
-            rank,
-            loader,
-            f"the training process {cause}{last}{evidence}",
-            fix,
-            frame=rank.main.frame,
+            "job-died", rank, loader, f"the training process {cause}{last}{evidence}", fix, frame=rank.main.frame
         )
     worker = max(busy, key=lambda worker: (worker.id == loader.queue.owed_by, worker.for_s or 0))
     subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"

@@ -7,14 +7,7 @@ from dltop.model.snapshot import BlockedOn, Failure, Finding, Frame, Loader, Ran
 # Most urgent first, which is also the order of findings.
 CAUSES = {
     "crashed": ("worker-died", "worker-error", "job-died"),
-    "hung": (
-        "rank-mismatch",
-        "worker-stopped",
-        "worker-blocked",
-        "worker-spinning",
-        "batch-lost",
-        "main-stalled",
-    ),
+    "hung": ("rank-mismatch", "worker-stopped", "worker-blocked", "worker-spinning", "batch-lost", "main-stalled"),
     "slow": (
         "rank-straggler",
         "too-few-workers",

@@ -48,15 +48,7 @@ def _about(code: str, rank: Rank, loader: Loader, workers: list[Worker], what: s
     if loader.fetch_ms.p50 is not None and code != "worker-stopped":
         summary += f"; a batch usually takes {units.milliseconds(loader.fetch_ms.p50)}"
     return found(
-        code,
-        rank,
-        loader,
-        summary,
-        fix,
-        worker=worker.id,
-        sample=worker.sample,
-        frame=worker.frame,
-        for_s=worker.for_s,
+        code, rank, loader, summary, fix, worker=worker.id, sample=worker.sample, frame=worker.frame, for_s=worker.for_s
     )
 
 
@@ -65,12 +57,7 @@ def worker_stopped(rank: Rank, loader: Loader) -> Finding | None:
         return None
     fix = f"Resume it with `kill -CONT {workers[0].pid}`, or detach the debugger."
     finding = _about(
-        "worker-stopped",
-        rank,
-        loader,
-        workers,
-        f"is stopped by a signal or a debugger{doing(workers[0])}",
-        fix,
+        "worker-stopped", rank, loader, workers, f"is stopped by a signal or a debugger{doing(workers[0])}", fix
     )
     return finding._replace(for_s=None)
 
@@ -156,12 +143,7 @@ def main_stopped(rank: Rank) -> Finding | None:
         return None
     summary = "the training process is stopped by a signal or a debugger"
     return found(
-        "main-stalled",
-        rank,
-        None,
-        summary,
-        f"Resume it with `fg` or `kill -CONT {rank.pid}`.",
-        frame=rank.main.frame,
+        "main-stalled", rank, None, summary, f"Resume it with `fg` or `kill -CONT {rank.pid}`.", frame=rank.main.frame
     )
 
 

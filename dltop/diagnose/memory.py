@@ -103,10 +103,7 @@ def batches_retained(rank: Rank) -> Finding | None:
         )
     if memory.shm_total_bytes and size:
         ends.append(
-            (
-                (memory.shm_total_bytes - (memory.shm_used_bytes or 0)) / (trend.per_s * size / count),
-                "/dev/shm is full",
-            )
+            ((memory.shm_total_bytes - (memory.shm_used_bytes or 0)) / (trend.per_s * size / count), "/dev/shm is full")
         )
     if ends:
         left_s, event = min(ends)

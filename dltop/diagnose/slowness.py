@@ -56,11 +56,7 @@ def slow_sampler(rank: Rank, loader: Loader) -> Finding | None:
         return None
     because = f"the sampler takes {units.milliseconds(stages.sampler)} a batch, in the training process"
     return slow(
-        "slow-sampler",
-        rank,
-        loader,
-        because,
-        "Workers cannot help: compute each epoch's order at once, ahead.",
+        "slow-sampler", rank, loader, because, "Workers cannot help: compute each epoch's order at once, ahead."
     )
 
 
@@ -143,11 +139,7 @@ def slow_storage(rank: Rank, loader: Loader) -> Finding | None:
     rate = sum(worker.disk_bytes_per_s or worker.read_bytes_per_s or 0 for worker in working(loader))
     because = f"fetching spends {units.percent(share)} of the time in disk wait, reading {units.size(rate)}/s"
     return slow(
-        "slow-storage",
-        rank,
-        loader,
-        because,
-        "Copy the data to a faster disk, or pack small files into shards.",
+        "slow-storage", rank, loader, because, "Copy the data to a faster disk, or pack small files into shards."
     )
 
 
@@ -177,11 +169,7 @@ def input_wait(rank: Rank, loader: Loader) -> Finding:
     """The loop is starved, and nothing measured says why."""
     if loader.estimated:
         return slow(
-            "input-wait",
-            rank,
-            loader,
-            "",
-            "Add the hook to learn the cause; the hot lines show where time goes.",
+            "input-wait", rank, loader, "", "Add the hook to learn the cause; the hot lines show where time goes."
         )
     if loader.settings.kind == "watched":
         because = (

@@ -119,10 +119,7 @@ def comparison_page(comparison: Comparison, width: int) -> list[Line]:
             f"-> {', '.join(comparison.findings_after) or 'none'}"
         )
     return [
-        rule(
-            f"{abs(percent):.1f}% {'faster' if percent >= 0 else 'slower'}, in {comparison.measured_in}",
-            width,
-        ),
+        rule(f"{abs(percent):.1f}% {'faster' if percent >= 0 else 'slower'}, in {comparison.measured_in}", width),
         *table.table(columns, comparison.changes, lambda _: "", 999),
         *(line for fact in (*facts, *comparison.notes) for line in wrapped(fact, width, 2)),
     ]

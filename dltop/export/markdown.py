@@ -31,12 +31,7 @@ def _settings(ranks: tuple[Rank, ...]) -> list[str]:
         return []
     fields = next(iter(loaders))[1]._fields
     rows: list[list[object]] = [[field, *(getattr(settings, field) for _, settings in loaders)] for field in fields]
-    return [
-        "",
-        "### Loader settings",
-        "",
-        *_table(["Setting", *(_escaped(name) for name, _ in loaders)], rows),
-    ]
+    return ["", "### Loader settings", "", *_table(["Setting", *(_escaped(name) for name, _ in loaders)], rows)]
 
 
 def markdown(snapshot: Snapshot) -> str:

@@ -33,10 +33,7 @@ LOADER: Gauges = {
     "batches_total": ("Batches drawn", lambda x: x.batches),
     "batches_per_second": ("Recent speed", lambda x: x.batches_per_s),
     "wait_ratio": ("Share of the time spent waiting for this loader", lambda x: x.wait_fraction),
-    "gpu_idle_ratio": (
-        "Share of the time that the GPU idles for input",
-        lambda x: x.gpu_idle and x.gpu_idle.fraction,
-    ),
+    "gpu_idle_ratio": ("Share of the time that the GPU idles for input", lambda x: x.gpu_idle and x.gpu_idle.fraction),
     "queue_ready": ("Batches finished and not yet taken", lambda x: x.queue.ready),
     "queue_capacity": ("The most that can be ready", lambda x: x.queue.capacity),
     "wait_p50_seconds": ("Median recent wait", lambda x: _seconds(x.wait_ms.p50)),
@@ -86,12 +83,7 @@ class Exporter(Collector):
         for code, rank in dict.fromkeys((finding.code, finding.rank) for finding in snapshot.findings):
             add("finding", "1 for each present finding", {"code": code, "rank": rank}, 1)
         for host in snapshot.hosts:
-            add(
-                "host_up",
-                "1 while the host answers",
-                {"host": host.name},
-                host.status in ("connected", "ended"),
-            )
+            add("host_up", "1 while the host answers", {"host": host.name}, host.status in ("connected", "ended"))
         for process in (rank for rank in snapshot.ranks if rank.running):
             labels: dict[str, object] = {"host": process.host, "rank": process.rank, "pid": process.pid}
             add_all("rank", RANK, labels, process)

@@ -14,9 +14,7 @@ def rank_in_focus(snapshot: Snapshot) -> Rank | None:
     """The rank that is to blame, or else the one that waits most."""
     blamed = [(finding.host, finding.pid) for finding in snapshot.findings[:1]]
     return max(
-        snapshot.ranks,
-        key=lambda rank: ((rank.host, rank.pid) in blamed, rank.wait_fraction or 0),
-        default=None,
+        snapshot.ranks, key=lambda rank: ((rank.host, rank.pid) in blamed, rank.wait_fraction or 0), default=None
     )
 
 

@@ -34,10 +34,7 @@ def _tracks(loader: HookedLoader) -> Iterator[tuple[str, list[Slice]]]:
             facts = {"epoch": fetch.epoch, "batch": fetch.task, "samples": fetch.samples}
             facts |= {"bytes": fetch.size_bytes} if fetch.size_bytes >= 0 else {}
             facts |= {"slowest_sample": fetch.slowest_sample} if fetch.slowest_sample >= 0 else {}
-            work += [
-                ("fetch", fetch.began, fetch.collating, facts),
-                ("collate", fetch.collating, fetch.done, {}),
-            ]
+            work += [("fetch", fetch.began, fetch.collating, facts), ("collate", fetch.collating, fetch.done, {})]
         yield "fetching" if lane.words.worker < 0 else f"worker {lane.words.worker}", work
     if gaps := loader.lane.gaps.entries:
         yield "GPU gaps", [("idle", gap.ended - gap.idle_ns, gap.ended, {}) for gap in gaps]
@@ -54,26 +51,12 @@ def trace(ranks: dict[int, RecordedRank]) -> dict[str, Any]:
             for name, slices in _tracks(loader):
                 track = {"pid": pid, "tid": next(numbers)}
                 events.append(
-                    {
-                        "ph": "M",
-                        "name": "thread_name",
-                        **track,
-                        "args": {"name": f"{loader.settings.name}: {name}"},
-                    }
+                    {"ph": "M", "name": "thread_name", **track, "args": {"name": f"{loader.settings.name}: {name}"}}
                 )
                 end = 0
                 for label, began, ended, facts in sorted(slices, key=lambda item: item[1:3]):
                     # Perfetto drops slices that overlap, as a gap on the GPU's own clock may by a little.
                     start = max(end, (began - zero) // 1000)
                     end = max(start, (ended - zero) // 1000)
-                    events.append(
-                        {
-                            "ph": "X",
-                            "name": label,
-                            "ts": start,
-                            "dur": end - start,
-                            **track,
-                            "args": facts,
-                        }
-                    )
+                    events.append({"ph": "X", "name": label, "ts": start, "dur": end - start, **track, "args": facts})
     return {"traceEvents": events, "displayTimeUnit": "ms"}

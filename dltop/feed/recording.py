@@ -47,9 +47,7 @@ class Recorder:
         if kind == OPENS_GROUP:
             self._stream = zlib.compressobj(9)
         self._write(
-            kind,
-            snapshot.time,
-            self._stream.compress(_as_json(snapshot)) + self._stream.flush(zlib.Z_SYNC_FLUSH),
+            kind, snapshot.time, self._stream.compress(_as_json(snapshot)) + self._stream.flush(zlib.Z_SYNC_FLUSH)
         )
         self.snapshots += 1
 

@@ -88,12 +88,7 @@ class _Link:
                 self._child = child
                 while child.stdout and not self._closed.is_set() and (line := child.stdout.readline(MAX_LINE_BYTES)):
                     if snapshot := _parse(Snapshot, line):
-                        self.latest, self._heard_at, self._problem, heard = (
-                            snapshot,
-                            time.monotonic(),
-                            None,
-                            True,
-                        )
+                        self.latest, self._heard_at, self._problem, heard = (snapshot, time.monotonic(), None, True)
             errors.seek(0)
             self._problem = _last_line(errors.read(1 << 16)) or "the connection closed"
         return heard
@@ -148,14 +143,7 @@ class RemoteFeed(Feed):
         def of_host(link: _Link) -> list[ProcessDump]:
             host = link.transport.host
             only = ["--only", str(scope.pid)] if scope.kind == "process" else []
-            arguments = [
-                "dump",
-                "--json",
-                *only,
-                *["--native"] * native,
-                *self._options,
-                *link.transport.selector,
-            ]
+            arguments = ["dump", "--json", *only, *["--native"] * native, *self._options, *link.transport.selector]
             try:
                 found = [dump._replace(host=host) for dump in link.ask(Dumps, arguments).processes]
             except DltopError as error:

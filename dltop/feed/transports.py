@@ -12,13 +12,7 @@ from typing import NamedTuple
 from dltop.errors import DltopError
 
 # The screen owns the terminal, so ssh must not ask for anything, and must notice a dead link.
-SSH_OPTIONS = (
-    "-T",
-    "-oBatchMode=yes",
-    "-oConnectTimeout=10",
-    "-oServerAliveInterval=3",
-    "-oServerAliveCountMax=3",
-)
+SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=3", "-oServerAliveCountMax=3")
 SLURM_TIMEOUT_S = 20
 
 

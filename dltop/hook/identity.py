@@ -47,8 +47,5 @@ def with_rank(about: About) -> About:
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
     job = place.job or f"{about.host} parent {about.ancestors[0]}"
     return about._replace(
-        rank=rank,
-        world_size=world_size,
-        local_world_size=place.local_world_size,
-        job=job if world_size > 1 else "",
+        rank=rank, world_size=world_size, local_world_size=place.local_world_size, job=job if world_size > 1 else ""
     )

@@ -38,12 +38,7 @@ class InlineTap(LoopTap):
         fetch.task = self.delivered + 1
         if fetch.began < self.asked_at:  # a subclass that fetches in its own way
             return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
-        return (
-            self.delivered,
-            fetch.began - self.asked_at,
-            UNKNOWN,
-            now - fetch.done if self._pins else UNKNOWN,
-        )
+        return (self.delivered, fetch.began - self.asked_at, UNKNOWN, now - fetch.done if self._pins else UNKNOWN)
 
     def explain(self, iterator: Any, incident: Incident) -> Incident:
         failure = self._fetch.failure

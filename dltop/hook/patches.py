@@ -212,10 +212,7 @@ def _patch_torch(data: ModuleType) -> None:
 
 def _patch_torchdata(module: ModuleType) -> None:
     if hasattr(sys.modules[imports.TORCH_DATA].dataloader._BaseDataLoaderIter.__next__, "__wrapped__"):
-        single, pooled = (
-            module._StatefulSingleProcessDataLoaderIter,
-            module._StatefulMultiProcessingDataLoaderIter,
-        )
+        single, pooled = (module._StatefulSingleProcessDataLoaderIter, module._StatefulMultiProcessingDataLoaderIter)
         _install(_iterator_patches(single, pooled), module)
 
 

@@ -132,12 +132,7 @@ class WorkerBuilder:
         return worker
 
     def producers(
-        self,
-        producers: tuple[Producer, ...],
-        at: Moment,
-        full: bool,
-        waiting_since: int | None,
-        limit_s: float | None,
+        self, producers: tuple[Producer, ...], at: Moment, full: bool, waiting_since: int | None, limit_s: float | None
     ) -> tuple[Worker, ...]:
         """The threads that feed a watched queue. They can be stalled only while the loop waits for them."""
         rates = {p.thread_id: self._producer_rates.get(p.thread_id) or Rate(3.0) for p in producers}
@@ -151,11 +146,7 @@ class WorkerBuilder:
                 for_s=max(0, at.now - since) / 1e9, frame=frames.users_frame(stack),
             )  # fmt: skip
             if at.family:
-                main, thread, rate = (
-                    at.family.main,
-                    at.family.thread(producer.thread_id),
-                    rates[producer.thread_id],
-                )
+                main, thread, rate = (at.family.main, at.family.thread(producer.thread_id), rates[producer.thread_id])
                 schedule = procfs.schedule(main.pid, thread)
                 rate.add(at.local_s, (schedule[0], sum(schedule)) if schedule else (None, None))
                 cores = rate.per_s(0)

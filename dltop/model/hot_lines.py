@@ -103,7 +103,6 @@ class Profiler:
 def _loading_part(stack: Sequence[pyspy.SpyFrame]) -> tuple[Frame, ...]:
     """The frames inside the loader. The loop's own `for` line is no hot line."""
     outermost = max(
-        (depth for depth in range(len(stack)) if frames.in_loader(stack[depth : depth + 1])),
-        default=len(stack),
+        (depth for depth in range(len(stack)) if frames.in_loader(stack[depth : depth + 1])), default=len(stack)
     )
     return frames.from_spy(stack[:outermost])

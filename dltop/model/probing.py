@@ -27,15 +27,7 @@ class Probes:
 
     @property
     def _lanes(self) -> tuple[Background[Any], ...]:
-        return (
-            self.memory,
-            self.discovery,
-            self.blockers,
-            self.dumps,
-            self.profiles,
-            self.activity,
-            self._gpus,
-        )
+        return (self.memory, self.discovery, self.blockers, self.dumps, self.profiles, self.activity, self._gpus)
 
     @property
     def awaiting_first(self) -> bool:

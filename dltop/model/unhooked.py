@@ -111,12 +111,7 @@ class UnhookedLoader:
         if not vitals.alive:
             if vitals.exit_code:
                 death = Failure(
-                    "died",
-                    0,
-                    worker=worker.id,
-                    pid=vitals.pid,
-                    exit_code=vitals.exit_code,
-                    rss_bytes=vitals.rss,
+                    "died", 0, worker=worker.id, pid=vitals.pid, exit_code=vitals.exit_code, rss_bytes=vitals.rss
                 )
                 self._death = now, death
             return worker._replace(state="dead" if vitals.exit_code else "exited")

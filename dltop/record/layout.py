@@ -250,10 +250,7 @@ FAILURE = Note(KEY_OFFSET + KEY_BYTES, 2048)
 WORKER_STACKS = Note(FAILURE.end, 2560)
 FOOTPRINTS = _ring(WORKER_STACKS.end, 64, Footprint._fields)
 SENDS = _ring(FOOTPRINTS.end, 144, Send._fields)
-FETCHES = {
-    WORKER_LANE: _ring(SENDS.end, 144, Fetch._fields),
-    INLINE_LANE: _ring(SENDS.end, 1024, Fetch._fields),
-}
+FETCHES = {WORKER_LANE: _ring(SENDS.end, 144, Fetch._fields), INLINE_LANE: _ring(SENDS.end, 1024, Fetch._fields)}
 
 LANE_BYTES = {
     LOADER_LANE: _whole_pages(GAPS.end),

@@ -97,10 +97,7 @@ def build(target: Any, trial: dict[str, Any]) -> DataLoader[Any]:
     if trial["delay_ms"]:
         kind = DelayedStream if stream else DelayedBatches if hasattr(dataset, "__getitems__") else Delayed
         dataset = kind(dataset, trial["delay_ms"] / 1000)
-    options: dict[str, Any] = {
-        "num_workers": workers,
-        "batch_size": trial["batch_size"] or DEFAULT_BATCH_SIZE,
-    }
+    options: dict[str, Any] = {"num_workers": workers, "batch_size": trial["batch_size"] or DEFAULT_BATCH_SIZE}
     if given is None:
         if not stream and not len(dataset):
             raise TargetError("the dataset is empty")
@@ -229,8 +226,7 @@ def main() -> None:
             print(json.dumps({"refused": str(error)}), file=report)
         except Exception as error:
             print(
-                json.dumps({"failed": traceback.format_exception_only(error)[-1].strip().splitlines()[-1]}),
-                file=report,
+                json.dumps({"failed": traceback.format_exception_only(error)[-1].strip().splitlines()[-1]}), file=report
             )
 
 

@@ -79,13 +79,7 @@ def cores_for(rank: Rank, ranks: Sequence[Rank], at_start: float | None) -> floa
 
 class _Predictor:
     def __init__(self, load: workload.Workload, rank: Rank, loader: Loader, cores: float, neighbours: int) -> None:
-        self._load, self._rank, self._loader, self._cores, self._neighbours = (
-            load,
-            rank,
-            loader,
-            cores,
-            neighbours,
-        )
+        self._load, self._rank, self._loader, self._cores, self._neighbours = (load, rank, loader, cores, neighbours)
         private = [worker.uss_bytes for worker in loader.workers if worker.uss_bytes]
         self._private = sum(private) / len(private) if private else None
         self.made: dict[Setting, Prediction] = {}
@@ -145,11 +139,7 @@ def predict(
     workers: Sequence[int] = (),
     prefetch: Sequence[int] = (),
 ) -> Tuning:
-    load, cores, now = (
-        workload.measure(tracker, loader),
-        cores_for(rank, ranks, tracker.cores),
-        loader.settings,
-    )
+    load, cores, now = (workload.measure(tracker, loader), cores_for(rank, ranks, tracker.cores), loader.settings)
     predictor = _Predictor(load, rank, loader, cores, sum(other.host == rank.host for other in ranks))
     current = predictor(
         Setting(now.num_workers or 0, now.prefetch_factor, now.in_order is not False, bool(now.persistent_workers))

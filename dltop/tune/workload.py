@@ -191,13 +191,9 @@ def _epochs(tracker: HookedLoader, workers: int) -> _Epochs:
         cpu = median(words.startup_cpu_ns for words in ready) / 1e9
     else:  # workers are starting right now
         first_fetch = min(
-            (path.fetch.done - path.fetch.began for path in list(tracker.joiner.paths) if path.fetch),
-            default=0,
+            (path.fetch.done - path.fetch.began for path in list(tracker.joiner.paths) if path.fetch), default=0
         )
-        wall, cpu = (
-            median(epoch.first_at - epoch.began - first_fetch for epoch in cold) / 1e9 - fork,
-            WORKER_START,
-        )
+        wall, cpu = (median(epoch.first_at - epoch.began - first_fetch for epoch in cold) / 1e9 - fork, WORKER_START)
     crowding = max(1.0, workers / (tracker.cores or workers))
     return _Epochs(length, fork, Work(cpu, max(0.0, wall - cpu * crowding)), stop, between)
 

@@ -126,13 +126,7 @@ class RankPage(TablePage):
 
     def keys(self) -> list[str]:
         rank = self.focus_of()[0]
-        keys = [
-            "q quit",
-            "? help",
-            *["esc ranks"] * (self._rank is not None),
-            *self.monitor.playback_keys,
-            "d stacks",
-        ]
+        keys = ["q quit", "? help", *["esc ranks"] * (self._rank is not None), *self.monitor.playback_keys, "d stacks"]
         keys += ["enter details", *["tab loader"] * bool(rank and len(rank.loaders) > 1)]
         return [*keys, "f findings", "h hot lines", "t tune", "s sort", "w whole run", "space pause"]
 

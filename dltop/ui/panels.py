@@ -71,11 +71,7 @@ class WorkerPage(Page):
         )
         self._worker = next(same, self._worker)
         return workers.details(
-            self._loader,
-            self._worker,
-            self.monitor.history.of(rank, self._loader, self._worker),
-            width,
-            height,
+            self._loader, self._worker, self.monitor.history.of(rank, self._loader, self._worker), width, height
         )
 
     def keys(self) -> list[str]:
@@ -118,12 +114,7 @@ class StacksPage(ScrollingPage):
     ]
 
     def __init__(
-        self,
-        monitor: Monitor,
-        rank: Rank,
-        selected: Scope,
-        whole_job: bool = False,
-        prefer_selected: bool = False,
+        self, monitor: Monitor, rank: Rank, selected: Scope, whole_job: bool = False, prefer_selected: bool = False
     ) -> None:
         super().__init__(monitor.ascii_only)
         self._scopes = {
@@ -195,9 +186,7 @@ class StacksPage(ScrollingPage):
 
     def content(self, width: int) -> list[Line]:
         title = wrapped(
-            f"Stacks: {self._which}{', with native frames' * self._native}; {self._status}",
-            width,
-            style="bold",
+            f"Stacks: {self._which}{', with native frames' * self._native}; {self._status}", width, style="bold"
         )
         return (
             title

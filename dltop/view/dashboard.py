@@ -142,10 +142,7 @@ def job_page(snapshot: Snapshot, choices: Choices, width: int, height: int | Non
     lines = [*_top(snapshot, None, None, choices.mode, width, height)]
     expected = max((rank.world_size for rank in snapshot.ranks), default=0)
     lines.append(
-        rule(
-            f"Ranks, {len(snapshot.ranks)} of {expected} seen" if expected > len(snapshot.ranks) else "Ranks",
-            width,
-        )
+        rule(f"Ranks, {len(snapshot.ranks)} of {expected} seen" if expected > len(snapshot.ranks) else "Ranks", width)
     )
     rows = table.sort(snapshot.ranks, RANK_COLUMNS, choices.order)
 

@@ -13,10 +13,7 @@ KEYS = (
     ("tab", "next loader"),
     ("s, S, r", "sort by the next or previous column; reverse"),
     ("w", "histograms of the recent window or the whole run"),
-    (
-        "d",
-        "stacks. There: s stalled, e selected, m main, a all, n native frames, u unfold, w write to a file",
-    ),
+    ("d", "stacks. There: s stalled, e selected, m main, a all, n native frames, u unfold, w write to a file"),
     ("f", "findings, with those from earlier in the run"),
     ("h", "hot lines and slowest samples"),
     ("t", "tune: predict the speed of other settings"),

@@ -40,10 +40,7 @@ def _stages(loader: Loader, width: int) -> Line:
         line: Line = []
         for name, ms in shown:
             text = units.milliseconds(ms) if gap else units.milliseconds(ms).replace(" ", "")
-            line += [
-                (f"{gap}▸{gap}" if line else " ", "dim"),
-                (f"{name} {text}", "bold" if ms == slowest else ""),
-            ]
+            line += [(f"{gap}▸{gap}" if line else " ", "dim"), (f"{name} {text}", "bold" if ms == slowest else "")]
         return line
 
     without_wait = [pair for pair in known if pair[0] != "wait"]
@@ -147,10 +144,5 @@ def pipeline(rank: Rank, loader: Loader | None, width: int, roomy: bool) -> list
     if loader is None:
         return [rule("Pipeline", width), *_machine(rank, width)]
     title = "Pipeline, driven from a background thread" if loader.background else "Pipeline"
-    rows = [
-        _stages(loader, width),
-        _queue(loader, width),
-        *_idle(loader, width, roomy),
-        _speed(loader, width),
-    ]
+    rows = [_stages(loader, width), _queue(loader, width), *_idle(loader, width, roomy), _speed(loader, width)]
     return [rule(title, width), *rows, *(_machine(rank, width) if rank.running else [])]

@@ -49,8 +49,7 @@ def columns(shares: Sequence[float], height: int) -> list[str]:
 def histogram(title: str, counts: Histogram, percentiles: Percentiles, width: int, height: int) -> list[Line]:
     """Both axes are logarithmic, so that one slow batch in a million still shows."""
     heading = rule(
-        f"{title}  p50 {units.milliseconds(percentiles.p50)}  p99 {units.milliseconds(percentiles.p99)}",
-        width,
+        f"{title}  p50 {units.milliseconds(percentiles.p50)}  p99 {units.milliseconds(percentiles.p99)}", width
     )
     span = width - 2
     if not any(count > 0 for count in counts.counts) or span < 12:

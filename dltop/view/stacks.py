@@ -24,10 +24,7 @@ def _telling(dump: ProcessDump, everything: bool) -> list[ThreadStack]:
     """The threads worth reading, the one that trains or fetches first."""
     threads = [thread for thread in dump.threads if thread.frames]
     threads.sort(
-        key=lambda t: (
-            not frames.is_worker(t.frames) and t.name != "MainThread",
-            not frames.users_frame(t.frames),
-        )
+        key=lambda t: (not frames.is_worker(t.frames) and t.name != "MainThread", not frames.users_frame(t.frames))
     )
     return threads if everything else threads[:1] + [t for t in threads[1:] if any(map(frames.is_users, t.frames))]
 

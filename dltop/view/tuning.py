@@ -30,10 +30,7 @@ def _rows(tuning: Tuning) -> list[Prediction]:
 def tuning_page(tuning: Tuning, width: int) -> list[Line]:
     rows = _rows(tuning)
     fastest = max(row.batches_per_s for row in rows)
-    marks = {
-        tuning.current: "now",
-        tuning.recommended: "keep" if tuning.recommended == tuning.current else "best",
-    }
+    marks = {tuning.current: "now", tuning.recommended: "keep" if tuning.recommended == tuning.current else "best"}
     bar_width = max(4, min(40, width - 66))
     columns = (
         Column("WORKERS", 7, lambda p: p.num_workers, str, ""),
@@ -41,14 +38,7 @@ def tuning_page(tuning: Tuning, width: int) -> list[Line]:
         Column("ORDER", 5, lambda p: p.in_order, _yes_no, ""),
         Column("PERSIST", 7, lambda p: p.persistent_workers, _yes_no, ""),
         Column("BATCHES/s", 9, lambda p: p.batches_per_s, units.number, ""),
-        Column(
-            "",
-            bar_width,
-            lambda p: p.batches_per_s,
-            lambda speed: plots.bar(speed, fastest, bar_width),
-            "",
-            True,
-        ),
+        Column("", bar_width, lambda p: p.batches_per_s, lambda speed: plots.bar(speed, fastest, bar_width), "", True),
         Column("WAIT", 4, lambda p: p.wait_fraction, units.percent, ""),
         Column("MEMORY", 8, lambda p: p.memory_bytes, units.size, ""),
         Column("", 7, lambda p: marks.get(p, "" if p.fits else "too big"), str, "", True),
@@ -93,13 +83,7 @@ def bench_page(report: BenchReport, width: int) -> list[Line]:
         Column("WAIT ms", 11, lambda r: pair(r.wait_p50_ms, r.wait_p99_ms), str, ""),
         Column("FETCH ms", 11, lambda r: pair(r.fetch_p50_ms, r.fetch_p99_ms), str, ""),
         Column("FIRST", 6, lambda r: r.first_batch_s, units.seconds, ""),
-        Column(
-            "CORES",
-            5,
-            lambda r: r.cpu_cores,
-            lambda cores: units.DASH if cores is None else f"{cores:.1f}",
-            "",
-        ),
+        Column("CORES", 5, lambda r: r.cpu_cores, lambda cores: units.DASH if cores is None else f"{cores:.1f}", ""),
         Column("PEAK", 7, lambda r: r.peak_memory_bytes, units.size, ""),
         *[Column("COPY", 7, lambda r: r.copy_ms, units.milliseconds, "")] * any(r.copy_ms for r in report.results),
     ]
@@ -107,10 +91,7 @@ def bench_page(report: BenchReport, width: int) -> list[Line]:
     def style_of(result: Result) -> str:
         return "bad" if result.problem else "good" if result == report.recommended else ""
 
-    lines = [
-        rule(f"Speed of {report.target}", width),
-        *table.table(setting + speed, report.results, style_of, 999),
-    ]
+    lines = [rule(f"Speed of {report.target}", width), *table.table(setting + speed, report.results, style_of, 999)]
     lines += [
         rule("Latency (p50/p99) and cost", width),
         *table.table(setting + costs, [r for r in report.results if r.runs], style_of, 999),

@@ -118,14 +118,7 @@ def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int |
     style = f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"
     lost = [host for host in snapshot.hosts if host.status == "lost"]
     trouble = (
-        [
-            [
-                (
-                    clipped(f" LOST {', '.join(h.name for h in lost)}: {lost[0].problem}. Reconnecting.", width),
-                    "bad",
-                )
-            ]
-        ]
+        [[(clipped(f" LOST {', '.join(h.name for h in lost)}: {lost[0].problem}. Reconnecting.", width), "bad")]]
         if lost
         else []
     )
@@ -140,7 +133,4 @@ def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int |
 def _cut(lines: list[Line], count: int, width: int) -> list[Line]:
     if len(lines) <= count or count < 1:
         return lines[: max(0, count)]
-    return [
-        *lines[: count - 1],
-        [(clipped(f"{lines[count - 1][0][0]} {lines[count][0][0].strip()} ", width), "")],
-    ]
+    return [*lines[: count - 1], [(clipped(f"{lines[count - 1][0][0]} {lines[count][0][0].strip()} ", width), "")]]

@@ -151,11 +151,7 @@ print(state() == before[0], descriptors() <= before[1])
         ("DataLoader(Subset(Subset(stuck, np.arange(70, 90)), [9, 8, 7, 6]), 4, num_workers=1)", 77, None),
         ("DataLoader(Subset(stuck, torch.arange(75, 90)), None)", 77, None),
         ("DataLoader(stuck, 2, sampler=np.arange(70, 90))", 77, None),
-        (
-            "DataLoader(Samples(read_pipe, only=('a', 2)), 2, sampler=['x', ('a', 2)], num_workers=1)",
-            None,
-            "('a', 2)",
-        ),
+        ("DataLoader(Samples(read_pipe, only=('a', 2)), 2, sampler=['x', ('a', 2)], num_workers=1)", None, "('a', 2)"),
         pytest.param(
             "DataLoader(Subset(Whole(), range(5, 50)), 3, num_workers=1)",
             None,

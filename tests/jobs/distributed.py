@@ -17,11 +17,7 @@ def work(rank, fault, store=None):
     if fault != "restart":  # gloo would try the addresses of the first attempt
         dist.init_process_group("gloo", **place)
     faulty = fault if rank == 1 else None
-    datasets = {
-        "slow": Samples(wait_for_store),
-        "hang": Samples(read_pipe, only=CULPRIT),
-        "uneven": Samples(length=80),
-    }
+    datasets = {"slow": Samples(wait_for_store), "hang": Samples(read_pipe, only=CULPRIT), "uneven": Samples(length=80)}
     loader = DataLoader(datasets.get(faulty, Samples()), 4, num_workers=1, collate_fn=list)
     os.write(1, f"READY {os.getpid()}\n".encode())
     for batch in loader:

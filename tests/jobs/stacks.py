@@ -76,11 +76,7 @@ def lightning_ranks():
 def trainer():
     from transformers import Trainer, TrainingArguments
 
-    options = {
-        "per_device_train_batch_size": BATCH,
-        "gradient_accumulation_steps": 2,
-        "dataloader_num_workers": 1,
-    }
+    options = {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": 2, "dataloader_num_workers": 1}
     arguments = TrainingArguments(tempfile.mkdtemp(), use_cpu=True, save_strategy="no", disable_tqdm=True, **options)
     Trainer(Model(), arguments, train_dataset=Rows()).train()
 
