@@ -10,6 +10,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
+
 from dltop.feed.local import LocalFeed
 from dltop.model.job import LiveJob
 
@@ -92,8 +94,6 @@ class Child:
         self.popen.stdin.write(f"{line}\n".encode())
 
     def stop(self):
-        import psutil
-
         family = []
         if self.popen.poll() is None:  # torchrun gives each rank a session of its own
             with suppress(psutil.Error):
@@ -106,6 +106,14 @@ class Child:
         self.popen.wait()
         for stream in filter(None, (self.popen.stdin, self.popen.stdout, self.popen.stderr)):
             stream.close()
+
+
+def has_ended(process):
+    """For a psutil process, which may be an orphan that nobody reaps."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def watching(pid, stall_after_s=None):

@@ -93,6 +93,17 @@ def test_an_exit_status_that_the_viewer_saw_counts(spawn):
         assert "exited with status 1" in diagnosed(feed, "job-died").summary
 
 
+def test_a_job_that_makes_its_run_file_and_dies_between_two_looks(spawn, tmp_path):
+    code = "import dltop; print('READY', flush=True); input(); list(dltop.watch(map(int, '12x')))"
+    child = spawn([sys.executable, "-c", code], env={"DLTOP_DIR": str(tmp_path / "its own")}, stderr=subprocess.DEVNULL)
+    child.line("READY")
+    with watching(child.pid) as feed:
+        child.tell()
+        child.popen.wait()
+        snapshot = feed.snapshot()
+    assert chief(snapshot).batches == 2 and "ValueError" in snapshot.findings[0].summary
+
+
 def test_record_and_replay(job, spawn, tmp_path):
     child, path = job("pipe_hang"), tmp_path / "session.dlrec"
     recorder = spawn([*DLTOP, "record", "--pid", child.pid, "--interval", "0.2", path], stderr=subprocess.PIPE)

@@ -80,6 +80,13 @@ def test_a_stalled_training_thread_is_not_blamed_on_the_loader(job, hooked):
         assert dltop_json("--pid", child.pid, "--once", "--fail-on", "hung", status=3)["state"] == "hung"
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
+def test_a_stalled_sampler(job, workers):
+    with watching(job("sampler_hang", workers).pid) as feed:
+        assert "the sampler is blocked on a pipe" in diagnosed(feed, "main-stalled", function="read_pipe").summary
+
+
 def test_stall_after_overrides_the_threshold(job):
     with watching(job("long_clip").pid, stall_after_s=0.5) as feed:
         assert diagnosed(feed, "worker-blocked").for_s < 5

@@ -4,9 +4,12 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
-from harness import HOOKED, JOBS, diagnosed, dltop, dltop_json, script, snapshot_where, watching
+from harness import HOOKED, JOBS, diagnosed, dltop, dltop_json, has_ended, script, snapshot_where, until, watching
 
+from dltop.model.snapshot import Snapshot
+from dltop.record.codec import decode
 from dltop.record.ranks import place_from
 
 TORCHRUN = [
@@ -35,7 +38,8 @@ def test_a_straggler_is_named_from_the_pid_of_launcher_rank_or_worker(spawn):
         with watching(pid) as feed:
             assert sorted(rank.pid for rank in feed.snapshot().ranks) == sorted(child.ranks)
     child.stop()
-    assert [rank["rank"] for rank in dltop_json("report", "--pid", child.pid)["ranks"]] == [0, 1]
+    report = dltop_json("report", "--pid", child.pid)
+    assert [rank["rank"] for rank in report["ranks"]] == [0, 1] and len(report["findings"]) == 1
 
 
 def test_uneven_batches_under_mp_spawn(spawn, tmp_path):
@@ -66,8 +70,24 @@ def test_an_elastic_restart_is_followed(spawn):
         snapshot_where(feed, lambda s: sorted(rank.pid for rank in s.ranks if rank.hooked) == sorted(child.ranks))
         again = sorted(int(child.line("READY")) for _ in range(2))
         snapshot_where(feed, lambda s: sorted(rank.pid for rank in s.ranks) == again and s.state == "healthy")
-        os.kill(again[0], signal.SIGKILL)
-        snapshot_where(feed, lambda s: s.state == "crashed" and [f.pid for f in s.findings] == [again[0]])
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
+def test_the_rank_that_was_killed_is_told_from_those_that_its_launcher_ended(spawn, victim):
+    def blames_the_victim(snapshot):
+        told = [(finding.rank, "not known" in finding.summary) for finding in snapshot.findings]
+        return snapshot.ended and told == [(victim, False)]
+
+    child = torchrun(spawn, "killed")
+    with watching(child.pid) as feed:
+        rank = snapshot_where(feed, lambda s: len(s.ranks) == 2 and s.state == "healthy").ranks[victim]
+        orphan = psutil.Process(rank.loaders[0].workers[0].pid)
+        os.kill(rank.pid, signal.SIGKILL)
+        child.popen.wait()
+        snapshot_where(feed, blames_the_victim)
+    until(lambda: has_ended(orphan))
+    assert blames_the_victim(decode(Snapshot, dltop_json("report", "--pid", child.pid)))
 
 
 @pytest.mark.slow

@@ -164,6 +164,40 @@ def test_ranks_that_all_starve_alike_have_no_straggler():
     assert {finding.code for finding in judged(peer(0, starved()), peer(1, starved())).findings} == {"too-few-workers"}
 
 
+def dead(number, *loaders, uptime_s=60.0, **facts):
+    return peer(number, *loaders, status="died", started_at=1e9, uptime_s=uptime_s, **facts)
+
+
+RAISED = Failure("exit", 0, exception="RuntimeError", message="out of memory")
+LOST_PEER = RAISED._replace(message="Connection closed by peer")
+
+
+@pytest.mark.parametrize(
+    ("bystander", "culprit"),
+    [
+        ({}, {"ending": RAISED}),
+        ({"ending": LOST_PEER}, {}),
+        ({"ending": Failure("died", 0, exit_code=-15)}, {}),
+        ({"uptime_s": 59.9}, {"outlived_by_workers": True}),
+        ({"uptime_s": 90.0}, {}),
+    ],
+)
+def test_the_rank_that_failed_first(bystander, culprit):
+    (finding,) = judged(dead(0, **bystander), dead(1, **culprit)).findings
+    assert finding.rank == 1 and "not known" not in finding.summary
+
+
+def test_ranks_that_ended_together_are_not_ordered_by_guess():
+    (finding,) = judged(dead(0, uptime_s=59.7), dead(1, stuck("fetching"))).findings
+    assert (finding.rank, finding.worker) == (1, 1) and "which went first is not known" in finding.summary
+
+
+def test_a_watched_wrapper_is_not_blamed_beside_the_loader_inside_it():
+    wrapper = loader(0, name="prefetcher", settings={"kind": "watched"}, **WAITING)
+    assert [f.loader for f in judged(rank(wrapper)).findings] == ["prefetcher"]
+    assert [f.loader for f in judged(rank(wrapper, stuck("blocked"))).findings] == ["train"]
+
+
 def test_a_leak_says_when_the_limit_is_reached():
     assert (
         "by 10 MiB/s; at this rate the cgroup's 64 GiB is full in 102 s"

@@ -7,7 +7,21 @@ import subprocess
 
 import psutil
 import pytest
-from harness import DLTOP, HOOKED, JOBS, after_batches, dltop, dltop_json, python, refusal, run, script, watching
+from harness import (
+    DLTOP,
+    HOOKED,
+    JOBS,
+    after_batches,
+    dltop,
+    dltop_json,
+    has_ended,
+    python,
+    refusal,
+    run,
+    script,
+    until,
+    watching,
+)
 
 from dltop.tune.simulate import Setting, simulate
 from dltop.tune.workload import Step, Work, Workload
@@ -126,8 +140,7 @@ def test_ctrl_c_prints_what_bench_has_and_leaves_no_process(spawn):
     report = json.loads(child.line("{").join(["{", ""]))
     assert child.popen.wait() == 130 and report["interrupted"]
     assert [(r["batch_size"], r["batches_per_s"] <= 50) for r in report["results"]] == [(5, True)]
-    _, alive = psutil.wait_procs(family, 20)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    until(lambda: all(map(has_ended, family)), 20)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`dltop.watch` on sources that are not DataLoaders."""
 
+import sys
+
 import pytest
 from harness import chief, diagnosed, dltop_json, python, script, snapshot_where, watching
 
@@ -8,10 +10,10 @@ from dltop.feed.base import Scope
 
 @pytest.fixture
 def threaded(spawn):
-    def start(fault):
+    def start(fault, **options):
         child = spawn(script("threaded.py", fault))
         assert child.line("READY") == "False"  # it has no torch
-        return watching(child.pid)
+        return watching(child.pid, **options)
 
     return start
 
@@ -66,6 +68,17 @@ def test_a_hung_producer_is_named_with_its_stack(threaded):
     assert {"reader-0", "reader-1"} <= {thread.name for thread in dump.threads}
 
 
-def test_producers_that_quit_without_a_word(threaded):
-    with threaded("quits") as feed:
-        assert "no producer thread is left" in diagnosed(feed, "worker-blocked").summary
+@pytest.mark.parametrize("fault", ["quits", "hang at once"])
+def test_producers_that_quit_without_a_word_or_never_put(threaded, fault):
+    with threaded(fault, stall_after_s=2) as feed:
+        assert "no living thread has been seen to put" in diagnosed(feed, "worker-blocked").summary
+
+
+@pytest.mark.parametrize(
+    ("line", "code"), [("os.read(os.pipe()[0], 1)", "worker-blocked"), ("while 1: 0", "worker-spinning")]
+)
+def test_a_source_with_no_queue_that_hangs(spawn, line, code):
+    program = f"import dltop, os\ndef rows():\n yield from range(9)\n {line}\nlist(dltop.watch(rows(), name='rows'))"
+    with watching(spawn([sys.executable, "-c", program]).pid) as feed:
+        finding = diagnosed(feed, code, function="rows")
+    assert finding.summary.startswith("the source rows is") and finding.frame.line == 4

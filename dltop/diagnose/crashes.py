@@ -6,10 +6,11 @@ import signal
 
 from dltop.diagnose.finding import doing, found
 from dltop.model import units
-from dltop.model.snapshot import BUSY_PHASES, Failure, Finding, Loader, Rank
+from dltop.model.snapshot import BUSY_PHASES, Failure, Finding, Loader, Rank, Worker
 
 # A job that goes on after a failure stays "crashed" for this long.
 DEATH_SHOWN_S, ERROR_SHOWN_S = 60.0, 15.0
+WORTH_TELLING_S = 1.0
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
 SHM_FIX = "/dev/shm is full: enlarge it (Docker: --shm-size), or lower num_workers or prefetch_factor."
 
@@ -102,17 +103,18 @@ def job_died(rank: Rank) -> Finding | None:
     loader = next((loader for loader in rank.loaders if loader.waiting), None)
     busy = [w for w in loader.fetchers if w.phase in BUSY_PHASES] if loader else []
     if loader is None or not busy:
-        where = "waiting for a batch" if loader else "outside the loader"
-        last = f" after {units.seconds(rank.main.for_s)} {where}" if rank.main.for_s is not None else ""
-        return found(
-            "job-died", rank, loader, f"the training process {cause}{last}{evidence}", fix, frame=rank.main.frame
-        )
+        where = f", {'waiting for a batch' if loader else 'outside the loader'}" if rank.main.phase else ""
+        summary = f"the training process {cause}{where}{_lasting(rank.main)}{evidence}"
+        return found("job-died", rank, loader, summary, fix, frame=rank.main.frame)
     worker = max(busy, key=lambda worker: (worker.id == loader.queue.owed_by, worker.for_s or 0))
     subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"
-    summary = (
-        f"the training process {cause} while {subject} had spent {units.seconds(worker.for_s)}{doing(worker)}{evidence}"
-    )
+    summary = f"the training process {cause} while {subject} was at work{doing(worker)}{_lasting(worker)}{evidence}"
     return found("job-died", rank, loader, summary, fix, worker=worker.id, sample=worker.sample, frame=worker.frame)
+
+
+def _lasting(worker: Worker) -> str:
+    """The moment of death is known only to a heartbeat, so a shorter time says nothing."""
+    return f" for {units.seconds(worker.for_s)}" if (worker.for_s or 0) >= WORTH_TELLING_S else ""
 
 
 LOADER_RULES = (worker_died, worker_error)

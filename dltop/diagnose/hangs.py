@@ -5,12 +5,15 @@ from __future__ import annotations
 from dltop.diagnose.finding import doing, found, waiting_on, who
 from dltop.model import units
 from dltop.model.snapshot import Finding, Loader, Rank, Worker
+from dltop.model.stalls import LOOK_CLOSER_S, SPINNING_SHARE
 
 # While batches still flow in order, a stall is named only once it is this many times the threshold.
 UNFELT_STALL_FACTOR = 3.0
 LOST_AFTER_S, DROPPED_AFTER_S = 8.0, 2.0
 # The training thread: never scheduled for this long, or only sleeping and polling for that long.
 SILENT_S, DOZING_S = 20.0, 30.0
+# A watched source that has yielded nothing yet: while the process rests, and while it computes.
+FIRST_ITEM_S, FIRST_BUSY_ITEM_S = 30.0, 120.0
 HISTORY_FACTOR = 3.0
 IDLE_CPU_PERCENT = 2.5
 
@@ -100,30 +103,48 @@ def batch_lost(rank: Rank, loader: Loader) -> Finding | None:
     return found("batch-lost", rank, loader, summary, fix, worker=worker.id, frame=rank.main.frame, for_s=waited_s)
 
 
-def source_stalled(rank: Rank, loader: Loader) -> Finding | None:
-    """A wait with no stalled fetcher to blame: in the sampler, in `iter()`, or in a watched source."""
-    unseen = loader.settings.kind == "watched" and not any(w.state != "idle" for w in loader.workers)
-    own_code = loader.phase == "sampling" or (loader.inline is not None and loader.inline.phase == "idle")
-    if not loader.waiting or not (unseen or own_code):
-        return None
+def _unexplained_wait(code: str, rank: Rank, loader: Loader, subject: str) -> Finding:
     main = rank.main
-    limit_s = loader.stall_after_s if unseen else max(SILENT_S, HISTORY_FACTOR * (loader.run.longest_wait_s or 0))
-    busy = (main.cpu_percent or 0) >= 50
-    if main.cpu_percent is None or (loader.for_s or 0) < (limit_s or (DOZING_S * (4 if busy else 1))):
-        return None
-    if own_code and not is_idle(rank):
-        return None
-    what = (
-        f"is spinning at {units.number(main.cpu_percent)}% CPU" if busy else f"is blocked{waiting_on(main.blocked_on)}"
-    )
-    code = "main-stalled" if own_code else "worker-spinning" if busy else "worker-blocked"
-    summary = f"{'the sampler' if own_code else f'the source {loader.name}'} {what}"
-    kind = main.blocked_on.kind if main.blocked_on else ""
-    fix = FIXES.get(kind, "Dump the stacks to see where it waits.")
-    if loader.queue.ready == 0 and unseen:
-        summary += ": its queue is empty, and no producer thread is left"
-        fix = "A producer ended or raised without telling the loop: put a sentinel in the queue from a `finally`."
+    what = f"is spinning at {units.number(main.cpu_percent)}% CPU" if _spins(main) else "is blocked"
+    fix = FIXES.get(main.blocked_on.kind if main.blocked_on else "", "Dump the stacks to see where it waits.")
+    summary = f"{subject} {what}{'' if _spins(main) else waiting_on(main.blocked_on)}"
     return found(code, rank, loader, summary, fix, frame=main.frame, for_s=loader.for_s)
+
+
+def _spins(worker: Worker) -> bool:
+    return (worker.cpu_percent or 0) >= SPINNING_SHARE * 100
+
+
+def sampler_stalled(rank: Rank, loader: Loader) -> Finding | None:
+    """With `num_workers=0`, a wait in which nothing is being fetched is the sampler's, or `iter()`'s."""
+    unfetched = loader.inline is not None and loader.inline.phase == "idle"
+    if not (loader.phase == "sampling" or (loader.waiting and unfetched)) or not is_idle(rank):
+        return None
+    if (loader.for_s or 0) < max(SILENT_S, HISTORY_FACTOR * (loader.run.longest_wait_s or 0)):
+        return None
+    streams = loader.settings.kind == "iterable"
+    return _unexplained_wait("main-stalled", rank, loader, "the dataset's __iter__" if streams else "the sampler")
+
+
+def source_stalled(rank: Rank, loader: Loader) -> Finding | None:
+    """A watched source keeps the loop waiting, and no producer or DataLoader behind it is there to blame."""
+    main = rank.main
+    if loader.settings.kind != "watched" or not loader.waiting or main.cpu_percent is None:
+        return None
+    wrapped = (x for x in rank.loaders if x.settings.kind != "watched" and x.waiting)
+    if any(w.state != "idle" for w in loader.workers) or any((x.for_s or 0) >= LOOK_CLOSER_S for x in wrapped):
+        return None
+    first_item_s = FIRST_BUSY_ITEM_S if _spins(main) else FIRST_ITEM_S
+    if (loader.for_s or 0) < (loader.stall_after_s or first_item_s):
+        return None
+    code = "worker-spinning" if _spins(main) else "worker-blocked"
+    finding = _unexplained_wait(code, rank, loader, f"the source {loader.name}")
+    if loader.queue.ready != 0:
+        return finding
+    return finding._replace(
+        summary=f"{finding.summary}: its queue is empty, and no living thread has been seen to put to it",
+        fix="If a producer has ended, make it put a sentinel from a `finally`. If it is stuck, the stacks show where.",
+    )
 
 
 def is_idle(rank: Rank) -> bool:
@@ -172,4 +193,4 @@ def main_stalled(rank: Rank) -> Finding | None:
     return found("main-stalled", rank, None, summary, fix, frame=main.frame, for_s=for_s)
 
 
-LOADER_RULES = (worker_stopped, worker_blocked, worker_spinning, batch_lost, source_stalled)
+LOADER_RULES = (worker_stopped, worker_blocked, worker_spinning, batch_lost, sampler_stalled, source_stalled)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 
 from dltop.diagnose import hangs
@@ -17,6 +17,8 @@ STRAGGLER_FACTOR = 2.0
 # With ranks out of sight, one of them may simply be busy, so a wait in a collective gets this long.
 UNSEEN_PEERS_S = 120.0
 COUNTS_SHOWN = 8
+# A killed process was last heard from up to a heartbeat earlier, and the clocks of hosts differ.
+SAME_MOMENT_S = 2.0
 TERMINATED = Failure("died", 0, exit_code=-signal.SIGTERM)
 
 
@@ -80,51 +82,62 @@ def rank_straggler(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Findin
 def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[Finding]:
     """Drop the findings of ranks that only wait for, or were taken down by, another."""
     by_process = {(rank.host, rank.pid): rank for rank in ranks}
-
-    def rank_of(finding: Finding) -> Rank:
-        return by_process[finding.host, finding.pid or 0]
-
-    def waits_in_collective(finding: Finding) -> bool:
-        rank = rank_of(finding)
-        return (
-            finding.code == "main-stalled"
-            and rank.world_size > 1
-            and rank.main.in_collective
-            and rank.main.state != "stopped"
-        )
-
-    bystanders = [finding for finding in findings if waits_in_collective(finding)]
-    kept = [finding for finding in findings if not waits_in_collective(finding)]
+    rank_of = {finding: by_process[finding.host, finding.pid or 0] for finding in findings}
+    waiting = [f for f in findings if f.code == "main-stalled" and _waits_in_collective(rank_of[f])]
+    deaths = {rank_of[f]: f for f in findings if f.code == "job-died" and rank_of[f].world_size > 1}
+    kept = [f for f in findings if f not in waiting and f not in deaths.values()]
     if any(rank.status != "died" for rank in ranks):
         # A helper process that iterates too is ended by its parent without ceremony.
-        helpers = [rank for rank in ranks if rank.world_size == 1 and rank.ending in (None, TERMINATED)]
-        kept = [f for f in kept if f.code != "job-died" or rank_of(f) not in helpers]
-    deaths = [f for f in kept if f.code == "job-died" and rank_of(f).world_size > 1]
-    if deaths:
-        # The launcher ends every rank once one fails, so the first to go is the cause.
-        own_cause = any(f.state == "crashed" and f.code != "job-died" for f in kept)
-        first = min(deaths, key=lambda f: (rank_of(f).started_at or 0) + (rank_of(f).uptime_s or 0))
-        raised = [
-            f
-            for f in deaths
-            if (ending := rank_of(f).ending) and ending.exception and not _is_peer_error(ending.message)
-        ]
-        blamed = None if own_cause else raised[0] if raised else first
-        kept = [finding for finding in kept if finding not in deaths or finding is blamed]
-    running = [rank for rank in ranks if rank.running]
-    if bystanders and len(bystanders) == len(running) and not any(f.state in ("hung", "crashed") for f in kept):
-        first, unseen = bystanders[0], running[0].world_size - len(running)
-        if unseen <= 0:
-            summary, fix = (
-                "every rank is waiting in a collective",
-                "Dump all stacks: the ranks are in different calls.",
-            )
-            kept.append(first._replace(summary=summary, fix=fix))
-        elif (first.for_s or 0) >= UNSEEN_PEERS_S:
-            summary = f"every rank seen here is waiting in a collective for {units.plural(unseen, 'other')}"
-            kept.append(first._replace(summary=summary, fix="The cause is elsewhere: watch all hosts with --host."))
+        kept = [f for f in kept if f.code != "job-died" or rank_of[f].ending not in (None, TERMINATED)]
+    if deaths and not any(f.state == "crashed" and f.code != "job-died" for f in kept):
+        kept.append(_first_death(deaths))
+    if not any(f.state in ("hung", "crashed") for f in kept) and (deadlock := _all_waiting(ranks, waiting)):
+        kept.append(deadlock)
     return kept
 
 
-def _is_peer_error(message: str | None) -> bool:
-    return any(words in (message or "") for words in ("by peer", "gloo", "NCCL"))
+def _waits_in_collective(rank: Rank) -> bool:
+    return rank.world_size > 1 and rank.main.in_collective and rank.main.state != "stopped"
+
+
+def _all_waiting(ranks: Sequence[Rank], waiting: list[Finding]) -> Finding | None:
+    running = [rank for rank in ranks if rank.running]
+    if not waiting or len(waiting) < len(running):
+        return None
+    unseen = running[0].world_size - len(running)
+    if unseen <= 0:
+        fix = "Dump all stacks: the ranks are in different calls."
+        return waiting[0]._replace(summary="every rank is waiting in a collective", fix=fix)
+    if (waiting[0].for_s or 0) < UNSEEN_PEERS_S:
+        return None
+    summary = f"every rank seen here is waiting in a collective for {units.plural(unseen, 'other')}"
+    return waiting[0]._replace(summary=summary, fix="The cause is elsewhere: watch all hosts with --host.")
+
+
+def _lost_a_peer(rank: Rank) -> bool:
+    message = (rank.ending and rank.ending.message) or ""
+    return any(words in message for words in ("by peer", "gloo", "NCCL"))
+
+
+# A launcher ends every rank once one fails. These tell that one from the rest, the surest first.
+SIGNS_OF_FAILING_FIRST: tuple[Callable[[Rank], object], ...] = (
+    lambda rank: not _lost_a_peer(rank),
+    lambda rank: rank.ending and rank.ending.exception,
+    lambda rank: rank.ending != TERMINATED,
+    lambda rank: rank.outlived_by_workers,
+)
+
+
+def _first_death(deaths: dict[Rank, Finding]) -> Finding:
+    suspects = list(deaths)
+    for sign in SIGNS_OF_FAILING_FIRST:
+        suspects = list(filter(sign, suspects)) or suspects
+    earliest = min(rank.last_seen_at for rank in suspects)
+    suspects = [rank for rank in suspects if rank.last_seen_at - earliest < SAME_MOMENT_S]
+    # If all were killed at once, as at a time limit, a rank that was stuck in its loader says the most.
+    shown = deaths[max(suspects, key=lambda rank: max((x.for_s or 0 for x in rank.loaders if x.waiting), default=0))]
+    if len(suspects) == 1:
+        return shown
+    others = units.plural(len(suspects) - 1, "other rank")
+    summary = f"{shown.summary}; {others} ended at about the same time, and which went first is not known"
+    return shown._replace(summary=summary, fix="The launcher's log names the first, or says why all were ended.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 import dltop
@@ -45,8 +44,8 @@ def markdown(snapshot: Snapshot) -> str:
     if not snapshot.findings:
         lines.append(f"No findings: {_escaped(sentences(snapshot, None)[0])}.")
     lines += ["", "### Versions", ""]
-    systems = {(r.python, r.torch, r.gpu and r.gpu.name, r.world_size, r.cpu.usable): None for r in snapshot.ranks}
-    rows: list[list[object]] = [[dltop.__version__, os.uname().release, *system] for system in systems]
+    systems = ((r.kernel, r.python, r.torch, r.gpu and r.gpu.name, r.world_size, r.cpu.usable) for r in snapshot.ranks)
+    rows: list[list[object]] = [[dltop.__version__, *system] for system in dict.fromkeys(systems)]
     lines += _table(["dltop", "Linux", "Python", "torch", "GPU", "Ranks", "Cores"], rows)
     lines += _settings(snapshot.ranks)
     screen = plain(report(snapshot, WIDTH))

@@ -32,6 +32,7 @@ def describe_process() -> About:
         clock_offset_ns=clock.namespace_offset_ns(),
         ancestors=_ancestors(),
         cores=len(os.sched_getaffinity(0)),
+        kernel=os.uname().release,
         python=sys.version.split()[0],
         torch=str(torch.__version__) if torch and hasattr(torch, "__version__") else None,
         dltop=dltop.__version__,

@@ -30,16 +30,15 @@ class Member(NamedTuple):
     others: tuple[Stat, ...] = ()  # its other descendants
     suspects: tuple[Stat, ...] = ()  # Python children, which an older torch leaves unnamed
     forked: bool = False  # its workers are copies of it
+    run_folder: str | None = None  # where its environment sends a run file that it has yet to make
 
 
 def run_file_of(pid: int) -> str | None:
     """The run file that the process writes, by way of /proc, which reaches into any container."""
-    own_pid = None
     for descriptor in procfs.descriptors(pid) or ():
-        if match := folder.RUN_NAME.search(procfs.link(descriptor)):
-            own_pid = own_pid or procfs.own_view_of(pid)
-            if int(match[1]) == own_pid:  # a forked child holds its parent's too
-                return descriptor
+        writer = folder.pid_of(procfs.link(descriptor))
+        if writer and writer == procfs.own_view_of(pid):  # a forked child holds its parent's too
+            return descriptor
     return None
 
 
@@ -137,10 +136,19 @@ class Tree:
                     command = os.path.basename(about.argv[0]) if about.argv else ""
                     return Member(stat, run_path, place, command or "python", True, tuple(workers), others)
         suspects = () if workers else tuple(other for other in others if self._is_own_python(other))
-        place = place_from(process.environment(stat.pid))
-        torch = bool(workers) or process.has_torch(stat.pid)
-        forked = bool(workers) and process.command_line(workers[0].pid) == process.command_line(stat.pid)
-        return Member(stat, run_path, place, _command(stat.pid), torch, tuple(workers), others, suspects, forked)
+        environment = process.environment(stat.pid)
+        return Member(
+            stat,
+            run_path,
+            place_from(environment),
+            _command(stat.pid),
+            has_torch=bool(workers) or process.has_torch(stat.pid),
+            workers=tuple(workers),
+            others=others,
+            suspects=suspects,
+            forked=bool(workers) and process.command_line(workers[0].pid) == process.command_line(stat.pid),
+            run_folder=environment.get("DLTOP_DIR"),
+        )
 
     def job_of(self, root: int) -> list[Member]:
         """The members under `root`, and the other ranks of the same job on this host."""
@@ -158,8 +166,7 @@ class Tree:
 
 
 def _pids_with_run_files() -> list[int]:
-    names = (os.path.basename(path) for place in folder.folders() for path, _ in folder.run_files(place))
-    return [int(match[1]) for name in names if (match := folder.RUN_NAME.fullmatch(name))]
+    return [pid for place in folder.folders() for path, _ in folder.run_files(place) if (pid := folder.pid_of(path))]
 
 
 def attach(pid: int) -> tuple[Stat, list[Member]]:

@@ -38,10 +38,8 @@ class LiveJob:
         now = time.monotonic()
         self._machine.update(now)
         ranks = [rank.build(now, self.profile_from) for rank in self._ranks.values()]
-        root = procfs.stat(self._root.pid)
         # A launcher that still runs may yet restart its ranks.
-        launching = root is not None and root.started_s == self._root.started_s and not root.ended
-        launching = launching and all(rank.pid != self._root.pid for rank in ranks)
+        launching = all(rank.pid != self._root.pid for rank in ranks) and procfs.still_runs(self._root)
         ended = not launching and not any(rank.running for rank in ranks)
         probing = not ended and self._probes.awaiting_first
         return Snapshot(ranks=_in_rank_order(ranks), time=time.time(), ended=ended, probing=probing)
@@ -116,7 +114,7 @@ class EndedJob:
         self.profile_from = PROFILE_WHEN_WAITING
 
     def snapshot(self) -> Snapshot:
-        ended_at = max((rank.started_at or 0) + (rank.uptime_s or 0) for rank in self._ranks)
+        ended_at = max(rank.last_seen_at for rank in self._ranks)
         return Snapshot(ranks=_in_rank_order(self._ranks), time=ended_at, ended=True)
 
     def recorded(self) -> dict[int, RecordedRank]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 
 from dltop.model import frames, stalls
@@ -17,7 +18,8 @@ from dltop.model.resources import Machine, Resources
 from dltop.model.series import Rate
 from dltop.model.snapshot import Failure, Frame, Loader, Memory, Rank, Worker
 from dltop.model.unhooked import UnhookedLoader
-from dltop.probes import waiting
+from dltop.probes import procfs, waiting
+from dltop.record import folder
 from dltop.record.reader import OtherFormatError, RunFileError, RunReader
 
 MAX_ACTIVITY_PIDS = 16
@@ -44,6 +46,7 @@ class LiveRank:
         self._activity: list[tuple[float, dict[int, waiting.Activity]]] = []
         self._attached_at = time.monotonic()
         self._ended = False
+        self._orphans: list[procfs.Stat] = []
         self.refresh(member, self._attached_at)
 
     def refresh(self, member: Member, at: float) -> None:
@@ -64,6 +67,14 @@ class LiveRank:
             if time.monotonic_ns() - self.recorded.reader.words.heartbeat > 2e9:  # it became another program
                 self.close()
 
+    def _open_what_it_left(self) -> None:
+        """A job can make its run file and end between two looks at its descriptors."""
+        member = self.family.member
+        places = [member.run_folder] if member.run_folder else folder.folders()
+        if path := folder.left_by(member.stat.pid, self.started_wall, places):
+            with suppress(RunFileError):
+                self.recorded = RecordedRank(RunReader(path), self._stall_after_s)
+
     def _exec_replaced(self, run_path: str) -> bool:
         try:
             return self.recorded is not None and os.stat(run_path).st_ino != self.recorded.reader.inode
@@ -77,12 +88,16 @@ class LiveRank:
 
     def build(self, now: float, profile_from: float) -> Rank:
         if self._ended and self.last:
+            if self._orphans:
+                self.last = self.last._replace(outlived_by_workers=self._outlived_by_workers())
             return self.last
         family = self.family
         if self.recorded and (lane := self.recorded.training_lane) and lane.words.thread_id:
             family.main.follow_thread(family.thread(lane.words.thread_id))
         family.update(now)
         self._ended = not family.main.alive
+        if self._ended and self.recorded is None:
+            self._open_what_it_left()
         rank = self.recorded.build(None if self._ended else family) if self.recorded else None
         if rank and self.recorded and self.recorded.about.fault and not self._ended:
             rank = self._from_outside(now)._replace(notes=rank.notes)
@@ -109,6 +124,7 @@ class LiveRank:
             host=os.uname().nodename,
             world_size=member.place.world_size,
             command=member.command,
+            kernel=os.uname().release,
             has_torch=member.has_torch,
             started_at=self.started_wall,
             wait_fraction=loader.wait_fraction if loader else None,
@@ -124,8 +140,21 @@ class LiveRank:
             ending = (rank.ending or Failure("died", 0))._replace(exit_code=exit_code)
             rank = rank._replace(status="died", ending=ending)
         before = self.last.memory if self.last else Memory()
-        uptime_s = self.last.uptime_s if self.last else rank.uptime_s
-        return rank._replace(uptime_s=uptime_s, memory=before._replace(oom_kills=self._resources.oom_kills()))
+        self._orphans = list(self.family.member.workers)
+        return rank._replace(
+            started_at=self.started_wall,
+            uptime_s=max(0.0, rank.last_seen_at - self.started_wall),
+            memory=before._replace(oom_kills=self._resources.oom_kills()),
+            outlived_by_workers=self._outlived_by_workers(),
+        )
+
+    def _outlived_by_workers(self) -> bool:
+        """Asked again while any is left, since one that was killed too may take a moment to go."""
+        self._orphans = list(filter(procfs.still_runs, self._orphans))
+        if self._orphans or self.recorded is None:
+            return bool(self._orphans)
+        self.recorded.reader.update()
+        return self.recorded.workers_left_later()
 
     def _with_probes(self, rank: Rank, now: float, profile_from: float) -> Rank:
         starved = [loader for loader in rank.loaders if (loader.wait_fraction or 0) >= profile_from]
@@ -136,6 +165,7 @@ class LiveRank:
         helpers = self._helpers.per_s(0) if self.family.member.others else 0.0
         return rank._replace(
             loaders=self._with_activity(rank.loaders, targets, now),
+            started_at=self.started_wall,
             uptime_s=self.family.main.age_s,
             main=self._main(rank, now),
             helpers_cpu_percent=helpers and helpers * 100,

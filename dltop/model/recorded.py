@@ -66,10 +66,18 @@ class RecordedRank:
             main=self._main(loaders, now),
             longest_quiet_s=max((lane.words.longest_quiet_ns / 1e9 for lane in reader.loaders), default=None),
             ending=failure_of(ending, now, 0) if ending else None,
+            outlived_by_workers=not recording and self.workers_left_later(),
+            kernel=about.kernel or None,
             python=about.python or None,
             torch=about.torch,
             notes=self._notes(),
         )
+
+    def workers_left_later(self) -> bool:
+        """An orphaned worker notes its own exit, which one that was killed with its parent cannot."""
+        states = (lane.words.state for lane in self.reader.fetchers)
+        exits = [state >> layout.PHASE_BITS for state in states if state & layout.PHASE_MASK == layout.EXITED]
+        return not self.reader.words.ended and max(exits, default=0) > self._last_sign()
 
     def _how_it_ended(self) -> str:
         if self.reader.words.ended:

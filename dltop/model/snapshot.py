@@ -326,6 +326,8 @@ class Rank(NamedTuple):
     memory: Memory = Memory()
     hot_lines: tuple[HotLine, ...] = ()
     ending: Failure | None = None
+    outlived_by_workers: bool = False  # so it died by itself: a launcher ends a rank with its workers
+    kernel: str | None = None
     python: str | None = None
     torch: str | None = None
     has_torch: bool = True
@@ -335,6 +337,10 @@ class Rank(NamedTuple):
     @property
     def running(self) -> bool:
         return self.status == "running"
+
+    @property
+    def last_seen_at(self) -> float:
+        return (self.started_at or 0) + (self.uptime_s or 0)
 
     @property
     def chief_loader(self) -> Loader | None:

@@ -61,6 +61,11 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
     )
 
 
+def still_runs(earlier: Stat) -> bool:
+    now = stat(earlier.pid)
+    return now is not None and now.started_s == earlier.started_s and not now.ended
+
+
 def process_table() -> dict[int, Stat]:
     stats = (stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
     return {entry.pid: entry for entry in stats if entry}

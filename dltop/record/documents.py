@@ -18,6 +18,7 @@ class About(NamedTuple):
     world_size: int = 1
     local_world_size: int = 1
     cores: float | None = None
+    kernel: str = ""
     python: str = ""
     torch: str | None = None
     dltop: str = ""

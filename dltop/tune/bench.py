@@ -25,6 +25,7 @@ from dltop.tune.bench_results import BenchReport, Combination, Measured, summari
 TRIAL_SCRIPT = os.path.join(os.path.dirname(__file__), "trial.py")
 WATCH_EVERY_S = 0.5
 PROFILE_PASS_S = 4.0
+EXIT_S = 10.0
 
 
 class Plan(NamedTuple):
@@ -137,7 +138,7 @@ def _run(plan: Plan, combination: Combination, seed: int, profile_from: float) -
 
 
 def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
-    peak = 0
+    peak, failure = 0, None
     while True:
         message = _next_message(pipe, WATCH_EVERY_S)
         snapshot = diagnose(job.snapshot())
@@ -159,8 +160,10 @@ def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
             finding = snapshot.findings[0]
             place = f" ({units.place(finding.frame)})" if finding.frame else ""
             return _Ran(used, problem=f"{snapshot.state}, {finding.code}: {finding.summary}{place}")
-        if message or snapshot.ended:
-            return _Ran(used, problem=f"crashed: {(message or {}).get('failed', 'it ended without a result')}")
+        if message:  # its run file has a better account of the failure, so watch it to its end
+            failure, deadline = message["failed"], min(deadline, time.monotonic() + EXIT_S)
+        if snapshot.ended or (failure and time.monotonic() > deadline):
+            return _Ran(used, problem=f"crashed: {failure or 'it ended without a result'}")
         if time.monotonic() > deadline:
             return _Ran(used, problem="timed out: raise --timeout if it is only slow")
 

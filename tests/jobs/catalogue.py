@@ -144,6 +144,15 @@ def main_hang():
     train(DataLoader(Samples(), 4, num_workers=2), upload_metrics)
 
 
+def ask_scheduler():
+    yield from range(CULPRIT)
+    read_pipe(CULPRIT)
+
+
+def sampler_hang(workers):
+    train(DataLoader(Samples(), 4, sampler=ask_scheduler(), num_workers=int(workers)))
+
+
 # Crashes
 
 

@@ -14,7 +14,9 @@ def work(rank, fault, store=None):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     place = {"init_method": f"file://{store}/store", "rank": rank, "world_size": 2} if store else {}
-    if fault != "restart":  # gloo would try the addresses of the first attempt
+    # After a restart gloo would try the old addresses; after a kill it would tell, where NCCL does not.
+    in_step = fault not in ("restart", "killed")
+    if in_step:
         dist.init_process_group("gloo", **place)
     faulty = fault if rank == 1 else None
     datasets = {"slow": Samples(wait_for_store), "hang": Samples(read_pipe, only=CULPRIT), "uneven": Samples(length=80)}
@@ -26,7 +28,7 @@ def work(rank, fault, store=None):
         if faulty == "restart" and CULPRIT * 4 in batch and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             raise RuntimeError("the first attempt fails")
         time.sleep(0.015)
-        if fault != "restart":
+        if in_step:
             dist.all_reduce(torch.ones(1))
     dist.barrier()
 

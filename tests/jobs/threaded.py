@@ -14,7 +14,7 @@ batches = queue.Queue(6)
 
 
 def download(number):
-    if fault == "hang" and number == 20:
+    if number == {"hang": 20, "hang at once": 0}.get(fault):
         os.read(os.pipe()[0], 1)
     deadline = time.thread_time() + (0.02 if fault == "slow" else 0)
     while time.thread_time() < deadline:
