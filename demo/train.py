@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -182,6 +183,7 @@ def main() -> None:
     )
     model = make_model(len(photos.classes)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     print(f"Training on {device}. Watch with: dltop --pid {os.getpid()}", flush=True)
     kept, began = [], time.perf_counter()
     batches = (batch for _ in itertools.count() for batch in loader)

@@ -6,7 +6,8 @@ shift
 : > "$here/train.log"
 setsid "$bin/python" "$here/train.py" "$@" > "$here/train.log" 2>&1 &
 job=$!
-trap 'kill -KILL -$job 2> /dev/null' EXIT
+# Asked first, so that `dltop report` shows a run that finished.
+trap '{ kill $job && timeout 8 tail -s 0.1 -f /dev/null --pid=$job; kill -KILL -$job; } 2> /dev/null' EXIT
 trap 'exit 130' INT TERM HUP
 echo "Starting the demo; its output goes to $here/train.log"
 until grep -q "^Training on" "$here/train.log"; do

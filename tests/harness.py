@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -106,6 +107,11 @@ class Child:
         self.popen.wait()
         for stream in filter(None, (self.popen.stdin, self.popen.stdout, self.popen.stderr)):
             stream.close()
+
+
+def scrape(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return response.read().decode()
 
 
 def has_ended(process):

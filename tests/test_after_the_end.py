@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from harness import (
     DLTOP,
@@ -15,10 +16,12 @@ from harness import (
     diagnosed,
     dltop,
     dltop_json,
+    has_ended,
     refusal,
     run,
     script,
     snapshot_where,
+    until,
     watching,
 )
 
@@ -68,10 +71,12 @@ def test_a_job_killed_while_hung(job):
         snapshot_where(
             feed, lambda s: chief(s) and chief(s).waiting and chief(s).workers[1].frame and chief(s).for_s > 1
         )
+    family = psutil.Process(child.pid).children()
     child.stop()
+    until(lambda: all(map(has_ended, family)))
     (finding,) = dltop_json("--pid", child.pid, "--once", "--fail-on", "Hung, crashed", status=3)["findings"]
     assert (finding["code"], finding["worker"], finding["sample"]) == ("job-died", 1, 77)
-    assert "worker 1 of Samples: " in dltop("report").stdout
+    assert "worker 1 of Samples: " in dltop("report", "--pid", chief(feed.latest).workers[0].pid).stdout
     assert "os.read(os.pipe()[0], 1)" in dltop("dump", "--pid", child.pid).stdout
 
 

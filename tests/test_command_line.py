@@ -50,6 +50,7 @@ until "$@" --once --json 2> /dev/null; do :; done
 def test_what_cannot_be_watched_gets_one_line(spawn):
     assert "no process with PID 4194305" in refusal("--pid", 4194305)
     assert "(sleep) is not a Python process" in refusal("--pid", spawn(["sleep", "60"]).pid)
+    assert "without quotes" in refusal("run", "python train.py")
     assert "no run file" in refusal("report")
     assert "No such file" in refusal("replay", "/nowhere")
     assert "not a dltop run file" in refusal("report", "/")
@@ -65,6 +66,8 @@ def test_what_cannot_be_watched_gets_one_line(spawn):
         (["--fail-on", "hang"], "neither"),
         (["tune", "--workers", "2,x"], "whole number"),
         (["bench", "data.py"], "FILE.py:NAME"),
+        (["--pid", "3", "dump"], "command first"),
+        (["tune", "--pid", "3", "--workers", "2", "4"], "needs commas"),
         (["reprot"], "no command"),
         (["report", "file", "--pid", "3"], "not both"),
     ],

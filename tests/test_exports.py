@@ -4,10 +4,9 @@ import itertools
 import json
 import shutil
 import subprocess
-import urllib.request
 
 import pytest
-from harness import DLTOP, HOOKED, ROOT, dltop, dltop_json, refusal, run, script, until
+from harness import DLTOP, HOOKED, ROOT, dltop, dltop_json, refusal, run, scrape, script, until
 from prometheus_client.parser import text_string_to_metric_families
 from snapshots import judged, loader, rank
 
@@ -18,7 +17,11 @@ from dltop.model.snapshot import WholeRun
 def test_a_trace_has_a_track_for_the_loop_each_worker_and_the_gpu(tmp_path):
     run([*HOOKED, *script("fake_gpu.py", "exposed", 20, 2)])
     pid = dltop_json("report")["ranks"][0]["pid"]
-    dltop("export", "--trace", tmp_path / "trace.json", "--pid", pid)
+    for _ in range(2):
+        dltop("export", "--trace", tmp_path / "trace.json", "--pid", pid)
+    (tmp_path / "train.py").write_text("print(1)")
+    assert "exists" in refusal("export", "--trace", tmp_path / "train.py", "--pid", pid)
+    assert (tmp_path / "train.py").read_text() == "print(1)"
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     assert list(names.values()) == [f"Samples: {name}" for name in ("loop", "worker 0", "worker 1", "GPU gaps")]
@@ -34,13 +37,8 @@ def test_metrics_are_served_on_loopback(job, spawn):
     server = spawn([*DLTOP, "export", "--prometheus", "0", "--pid", job("pipe_hang").pid], stderr=subprocess.PIPE)
     url = server.line("dltop: serving", stream=server.popen.stderr)
     assert url.startswith("http://127.0.0.1:")
-
-    def scrape():
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-            text = response.read().decode()
-        return text if 'dltop_state{state="hung"} 1' in text else None
-
-    text = until(scrape, every=0.5)
+    until(lambda: 'dltop_state{state="hung"} 1' in scrape(url), every=0.5)
+    text = scrape(url)
     values = {
         (s.name, s.labels.get("worker")): s.value
         for family in text_string_to_metric_families(text)

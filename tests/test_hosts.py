@@ -1,22 +1,42 @@
-"""`--host` through a real sshd on loopback, and `--slurm` through stand-ins for its commands."""
+"""`--host` through real sshds, and `--slurm` through stand-ins for its commands."""
 
 import getpass
 import os
 import shutil
 import socket
+import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
-from harness import after_batches, diagnosed, dltop, dltop_json, refusal, run, snapshot_where, until, watching
+from harness import (
+    DLTOP,
+    HOOKED,
+    JOBS,
+    after_batches,
+    diagnosed,
+    dltop,
+    dltop_json,
+    refusal,
+    run,
+    scrape,
+    snapshot_where,
+    until,
+    watching,
+)
+from isolation import needs_namespaces
 from test_ranks import torchrun
 
+from dltop.errors import DltopError
 from dltop.feed.base import Scope
+from dltop.feed.recording import Recording
 from dltop.feed.remote import RemoteFeed
 from dltop.feed.transports import over_ssh
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/bin:/usr/local/sbin")
+SSH = shutil.which("ssh")
+ADDRESSES = ("192.0.2.1", "192.0.2.2")  # they exist only inside the test's own namespaces
 
 
 def put_on_path(folder, monkeypatch, **scripts):
@@ -27,33 +47,102 @@ def put_on_path(folder, monkeypatch, **scripts):
 
 
 @pytest.fixture
-def sshd(spawn, tmp_path, monkeypatch):
-    """Makes `alpha` and `beta` names for this machine, and returns a function that starts their server."""
+def keys(tmp_path):
+    """Writes the files that ssh and sshd need, and returns the command that starts a server."""
     if not SSHD:
         pytest.skip("needs an OpenSSH server")
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     for key in ("host", "user"):
         run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     (tmp_path / "sshd_config").write_text(
-        f"ListenAddress 127.0.0.1:{port}\nHostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\n"
+        f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\n"
         f"StrictModes no\nPidFile none\nUsePAM no\nSetEnv HOME={tmp_path}\n"
     )
-    (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
+    (tmp_path / "known").write_text(f"* {(tmp_path / 'host.pub').read_text()}")
     (tmp_path / "config").write_text(
-        f"Host *\n HostName 127.0.0.1\n Port {port}\n User {getpass.getuser()}\n"
-        f" IdentityFile {tmp_path}/user\n UserKnownHostsFile {tmp_path}/known\n"
+        f"User {getpass.getuser()}\nIdentityFile {tmp_path}/user\nUserKnownHostsFile {tmp_path}/known\n"
     )
-    put_on_path(tmp_path, monkeypatch, ssh=f'echo Welcome; exec {shutil.which("ssh")} -F {tmp_path}/config "$@"')
+    return [SSHD, "-D", "-f", tmp_path / "sshd_config"]
+
+
+@pytest.fixture
+def sshd(keys, spawn, tmp_path, monkeypatch):
+    """Makes every host name stand for this machine, and returns a function that starts its server."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    client = f"{SSH} -F {tmp_path}/config -oHostName=127.0.0.1 -p {port}"
+    put_on_path(tmp_path, monkeypatch, ssh=f'echo Welcome; exec {client} "$@"')
 
     def start():
-        server = spawn([SSHD, "-D", "-f", tmp_path / "sshd_config"])
+        server = spawn([*keys, f"-oListenAddress=127.0.0.1:{port}"])
         until(lambda: any(c.status == "LISTEN" for c in psutil.Process(server.pid).net_connections()))
         return server
 
     return start
+
+
+@pytest.fixture
+def nodes(keys, spawn, tmp_path, monkeypatch):
+    """Two hosts, each with its own name, PIDs and network, joined by a cable. Gives a command prefix for each."""
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
+    inits = []
+    for name in ("first", "second"):
+        boot = ["sh", "-c", 'hostname "$0" && ip link set lo up && exec "$@"', name, *keys, "-e"]
+        own = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        child = spawn([*own, *boot], stderr=subprocess.PIPE)
+        child.line("Server listening", stream=child.popen.stderr)
+        inits += psutil.Process(child.pid).children()
+    inside = [["nsenter", "--net", "--uts", "--pid", "--mount", f"--target={init.pid}"] for init in inits]
+    first, second = (init.pid for init in inits)
+    run(f"ip link add cable netns {first} type veth peer name cable netns {second}".split())
+    for prefix, address in zip(inside, ADDRESSES, strict=True):
+        run([*prefix, "sh", "-c", f"ip address add {address}/24 dev cable && ip link set cable up"])
+    put_on_path(tmp_path, monkeypatch, ssh=f'exec nsenter --net --target={first} {SSH} -F {tmp_path}/config "$@"')
+    return inside
+
+
+@needs_namespaces
+@pytest.mark.slow
+def test_one_job_across_two_hosts_and_a_cut_cable(nodes, spawn):
+    launcher = [*HOOKED, sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={ADDRESSES[0]}"]
+    launchers = [
+        spawn(
+            [*inside, *launcher, f"--node-rank={n}", JOBS / "distributed.py", "slow"],
+            env={"GLOO_SOCKET_IFNAME": "cable"},
+        )
+        for n, inside in enumerate(nodes)
+    ]
+    for child in launchers:
+        child.line("READY")
+    with closing(RemoteFeed(over_ssh([(address, None) for address in ADDRESSES], None), None)) as feed:
+        finding = diagnosed(feed, "rank-straggler")
+        assert (finding.rank, finding.host) == (1, ADDRESSES[1])
+        assert {dump.host for dump in feed.dump(Scope()) if dump.threads} == set(ADDRESSES)
+        run([*nodes[1], "ip", "link", "set", "cable", "down"])
+        cut = snapshot_where(feed, lambda s: [rank.status for rank in s.ranks] == ["running", "lost"])
+        assert not cut.findings
+        run([*nodes[1], "ip", "link", "set", "cable", "up"])
+        snapshot_where(feed, lambda s: all(rank.running for rank in s.ranks))
+
+
+@pytest.mark.slow
+def test_a_recording_and_metrics_through_ssh(sshd, job, spawn, tmp_path):
+    sshd()
+    child = job("pipe_hang")
+    host, path = f"alpha={child.pid}", tmp_path / "session"
+    server = spawn([*DLTOP, "export", "--prometheus", "0", "--host", host], stderr=subprocess.PIPE)
+    url = server.line("dltop: serving", stream=server.popen.stderr)
+    until(lambda: 'dltop_state{state="hung"} 1' in scrape(url), every=0.5)
+    assert 'dltop_host_up{host="alpha"} 1' in scrape(url)
+    spawn([*DLTOP, "record", "--host", host, path])
+
+    def recorded_stalls():
+        with suppress(DltopError), closing(Recording(str(path))) as recording:
+            return [(dump.host, dump.sample) for dump in recording.dump_at(len(recording.times)) if dump.stalled]
+
+    assert until(recorded_stalls, every=0.5) == [("alpha", "77")]
 
 
 @pytest.mark.slow

@@ -30,8 +30,17 @@ def test_a_leak_gives_its_rate_and_the_time_left_and_shows_to_a_latecomer(job):
 
 @pytest.mark.slow
 def test_batches_that_the_loop_keeps(job):
-    with watching(job("keeps_batches", under=["prlimit", "--nofile=1000"]).pid) as feed:
-        assert "1,000 descriptors run out in" in diagnosed(feed, "batches-retained").summary
+    child = job("keeps_batches", under=["prlimit", "--nofile=2000"])
+    with watching(child.pid) as feed:
+        assert "2,000 descriptors run out in" in diagnosed(feed, "batches-retained").summary
+    assert dltop_json("--pid", child.pid, "--once")["state"] == "leak"
+
+
+@pytest.mark.slow
+def test_a_watchdog_that_asks_about_leaks_waits_to_see_them(job):
+    child = job("python_objects")
+    snapshot = dltop_json("--pid", child.pid, "--once", "--fail-on", "leak", status=3)
+    assert "copy-on-read" in [finding["code"] for finding in snapshot["findings"]]
 
 
 def test_a_nearly_full_cgroup(spawn):

@@ -4,9 +4,11 @@ import csv
 import json
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
+import torch
 from harness import (
     DLTOP,
     HOOKED,
@@ -115,6 +117,29 @@ def test_bench_diagnoses_settings_that_hang_or_crash_and_goes_on():
     assert (
         "worker-blocked" in rows[1]["problem"] and "read_pipe" in rows[1]["problem"] and "SIGABRT" in rows[2]["problem"]
     )
+
+
+WITH_A_FAKE_GPU = f"""#!{sys.executable}
+import runpy, sys
+sys.path.append({str(JOBS)!r})
+import fake_cuda
+fake_cuda.install_pinning(0)
+fake_cuda.install_copying(pinned_s=0.02, pageable_s=0.1)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_bench_times_the_copy_pinned_against_pageable(tmp_path):
+    (tmp_path / "python").write_text(WITH_A_FAKE_GPU)
+    (tmp_path / "python").chmod(0o755)
+    arguments = ["bench", f"{JOBS}/targets.py:instant", "--workers", "1", *QUICKLY]
+    report = dltop_json(*arguments, "--device", "cuda", "--python", tmp_path / "python")
+    pageable, pinned = report["results"]
+    assert 20 <= pinned["copy_ms"] < 100 <= pageable["copy_ms"] and report["recommended"]["pin_memory"]
+    assert "no CUDA device" not in "".join(report["notes"])
+    if not torch.cuda.is_available():
+        assert "no CUDA device" in "".join(dltop_json(*arguments, "--pin", "on")["notes"])
 
 
 @pytest.mark.slow

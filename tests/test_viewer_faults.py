@@ -30,9 +30,6 @@ from isolation import AS_NOBODY, READING, needs_namespaces, needs_root
 from terminal import Terminal
 
 from dltop.feed.base import Scope
-from dltop.model.probing import Probes
-from dltop.model.vitals import Vitals
-from dltop.probes import procfs
 
 # A seccomp filter that refuses ptrace and process_vm_readv, as Yama or a container would.
 WITHOUT_PTRACE = """
@@ -148,11 +145,32 @@ def test_a_job_in_other_pid_mount_and_time_namespaces(job, runs):
     assert [psutil.Process(worker.pid).name() for worker in workers] == ["pt_data_worker"] * 2
 
 
-def test_a_reused_pid_is_not_taken_for_the_job():
-    mine, probes = procfs.stat(os.getpid()), Probes()
-    earlier_owner = Vitals(mine._replace(started_s=mine.started_s - 5), probes)
-    earlier_owner.update(time.monotonic())
-    assert not earlier_owner.alive and "rss_bytes" not in earlier_owner.fields()
+REUSE = """
+import subprocess, sys
+from harness import after_batches, chief, watching
+def start(items, name):
+    code = f"import dltop; list(dltop.watch(range({items}), name='{name}')); print(); input()"
+    with open("/proc/sys/kernel/ns_last_pid", "w") as counter:
+        counter.write("4999")
+    child = subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    child.stdout.readline()
+    return child
+job = start(3, "job")
+with watching(job.pid) as feed:
+    after_batches(feed, 3)
+    job.kill(), job.wait()
+    # The viewer's own threads and children draw PIDs too.
+    while (stranger := start(9, "stranger")).pid != job.pid:
+        stranger.kill(), stranger.wait()
+    last = feed.snapshot()
+print(last.ended, last.state, chief(last).name, chief(last).batches)
+"""
+
+
+@needs_namespaces
+def test_a_stranger_that_really_gets_the_jobs_pid():
+    done = run(["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", REUSE], cwd=JOBS.parent)
+    assert done.stdout == "True crashed job 3\n"
 
 
 def test_a_dead_runs_pid_may_now_be_a_strangers(runs):
@@ -185,8 +203,8 @@ def test_a_job_that_execs_is_followed(spawn):
         snapshot_where(feed, lambda s: chief(s) and chief(s).name == "Samples" and s.state == "healthy")
 
 
-def test_the_wall_clock_may_jump(job, monkeypatch):
-    with watching(job("steady").pid) as feed:
+def test_the_wall_clock_may_jump_in_the_job_and_in_the_viewer(job, monkeypatch):
+    with watching(job("jumping_clock").pid) as feed:
         snapshot_where(feed, lambda snapshot: snapshot.state == "healthy")
         real = time.time
         for jump in (86_400, -86_400):

@@ -193,7 +193,12 @@ def parse(argv: list[str]) -> Namespace:
     parser.allow_abbrev = False
     configure(parser)
     parser.set_defaults(handler=handler, usage_error=parser.error)
-    options = parser.parse_args(argv)
+    options, extra = parser.parse_known_args(argv)
+    if extra and extra[0] in COMMANDS and configure is _watch:
+        parser.error(f"put the command first, as in `dltop {extra[0]} --pid PID`")
+    if extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if getattr(options, "file", None) and any(getattr(options, name, None) for name in ("pid", "host", "slurm")):
-        parser.error("give a file or a running job, not both")
+        lists = "; a list needs commas, as in 2,4" if options.file.isdecimal() else ""
+        parser.error(f"give a file ({options.file!r}) or a running job, not both{lists}")
     return options

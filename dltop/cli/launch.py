@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import signal
 from argparse import Namespace
 
@@ -20,5 +21,10 @@ def run(options: Namespace) -> int:
     try:
         os.execvpe(command[0], command, hooked_environment(os.environ))
     except OSError as error:
-        hint = f"; try `dltop run -- python {command[0]}`" if command[0].endswith(".py") else ""
-        raise DltopError(f"cannot run {command[0]}: {error.strerror}{hint}") from None
+        raise DltopError(f"cannot run {command[0]}: {error.strerror}{_hint(command[0])}") from None
+
+
+def _hint(program: str) -> str:
+    if " " in program and not os.path.exists(program):
+        return "; give the command without quotes around it"
+    return f"; try `dltop run -- python {shlex.quote(program)}`" if program.endswith(".py") else ""

@@ -22,6 +22,8 @@ from dltop.feed.recording import Recorder, Recording
 from dltop.feed.replay import ReplayFeed
 from dltop.model import units
 
+TRACE_START = b'{"traceEvents"'
+
 
 def _stop_on_signals() -> threading.Event:
     stop = threading.Event()
@@ -76,20 +78,24 @@ def export(options: Namespace) -> int:
     return _serve_metrics(options) if options.trace is None else _write_trace(options)
 
 
+def _replaceable(path: str) -> bool:
+    """An earlier trace, an empty file or a pipe: anything else was named by mistake."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return not os.path.isfile(path)
+    with open(path, "rb") as existing:
+        return existing.read(len(TRACE_START)) in (b"", TRACE_START)
+
+
 def _write_trace(options: Namespace) -> int:
     if options.host or options.slurm:
         options.usage_error("--trace reads the run file, so run it on the job's own host")
-    if os.path.isfile(options.trace) and os.access(options.trace, os.R_OK):
-        with open(options.trace, "rb") as existing:
-            if existing.read(5) == b"DLTOP":
-                raise DltopError(f"{options.trace} is one of dltop's own files: --trace names the file to write")
     with closing(sources.any_run(options, prefer_running=True)) as feed:
         feed.snapshot()
         content = trace(feed.job.recorded())
     slices = sum(event["ph"] == "X" for event in content["traceEvents"])
     if not slices:
         raise DltopError("there are no batch timings to trace: the job needs the hook, and a first batch")
-    with console.created(options.trace, replace=True) as file:
+    with console.created(options.trace, replace=_replaceable(options.trace)) as file:
         file.write(json.dumps(content).encode())
     console.say(f"wrote {units.plural(slices, 'slice')} to {options.trace}; open it at https://ui.perfetto.dev")
     return 0

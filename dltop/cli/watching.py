@@ -6,6 +6,7 @@ from argparse import Namespace
 from contextlib import closing
 
 from dltop.cli import console, sources
+from dltop.diagnose.finding import CAUSES
 from dltop.errors import DltopError
 from dltop.export.data import json_line
 from dltop.feed.base import Feed, Scope, paced, settled
@@ -15,6 +16,10 @@ from dltop.model.snapshot import SCHEMA, Dumps, Snapshot
 def _status(snapshot: Snapshot, options: Namespace) -> int:
     present = {snapshot.state, *(f.code for f in snapshot.findings), *(f.state for f in snapshot.findings)}
     return console.ALARM if present & (options.fail_on or set()) else 0
+
+
+def _asks_about_leaks(options: Namespace) -> bool:
+    return bool({"leak", *CAUSES["leak"]} & (options.fail_on or set()))
 
 
 def print_snapshot(snapshot: Snapshot, options: Namespace) -> None:
@@ -47,7 +52,7 @@ def watch(options: Namespace) -> int:
                     return status
             return 0
         if options.once or options.fail_on or not console.interactive():
-            snapshot = settled(feed)
+            snapshot = settled(feed, for_leaks=_asks_about_leaks(options))
             print_snapshot(snapshot, options)
             return _status(snapshot, options)
         from dltop.ui import app
@@ -69,7 +74,7 @@ def dump(options: Namespace) -> int:
     if options.json:
         console.write(json_line(Dumps(SCHEMA, tuple(processes))))
     elif not any(process.threads for process in processes):
-        raise DltopError(processes[0].problem or "no stack could be read")
+        raise DltopError(f"no stack for the job's {processes[0].label}: {processes[0].problem}")
     else:
         console.show(stacks(processes, console.width(), options.full), options)
     return 0
@@ -80,6 +85,6 @@ def report(options: Namespace) -> int:
         snapshot = sources.last_snapshot(options.file)
     else:
         with closing(sources.any_run(options)) as feed:
-            snapshot = settled(feed)
+            snapshot = settled(feed, for_leaks=_asks_about_leaks(options))
     print_snapshot(snapshot, options)
     return _status(snapshot, options)

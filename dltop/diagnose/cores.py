@@ -9,6 +9,7 @@ from dltop.model.snapshot import Finding, Loader, Rank
 # The cores are used up when less than this many, or this share of them, is free.
 FREE_CORES, FREE_SHARE = 0.4, 0.08
 CPU_BOUND_SHARE = 0.5
+OWN_SHARE = 0.7  # a job that has less of the cores is crowded out by others
 THROTTLED_SHARE = 0.25
 IDLE_ELSEWHERE_CORES = 0.6
 # A worker's own thread and its queue's helpers do not make a pool.
@@ -71,6 +72,9 @@ def cpu_saturated(rank: Rank, loader: Loader) -> Finding | None:
     if not used_up(rank) or not _wants_cpu(rank, loader) or cpu.usable is None:
         return None
     physical = f" ({cpu.physical} physical)" if cpu.physical and cpu.physical != cpu.allowed else ""
-    because = f"every usable core is busy ({cpu.usable:g}{physical}), {units.number(cpu.used)} of them with this rank"
-    fix = f"More workers cannot help. Make {hot_code(rank, 'fetching')} cheaper, move it to the GPU, or get more cores."
+    because = f"no core is free, and this rank uses {units.number(cpu.used)} of the {cpu.usable:g}{physical}"
+    # Other ranks are processes too, and nobody can stop those.
+    crowded = rank.world_size == 1 and cpu.used is not None and cpu.used < OWN_SHARE * cpu.usable
+    other_way = "stop the other processes" if crowded else "move it to the GPU"
+    fix = f"More workers cannot help. Make {hot_code(rank, 'fetching')} cheaper, {other_way}, or get more cores."
     return slow("cpu-saturated", rank, loader, because, fix)

@@ -84,6 +84,13 @@ def worker_leak(rank: Rank, loader: Loader) -> Finding | None:
     return found("worker-leak", rank, loader, summary, fix, worker=workers[0].id if len(workers) == 1 else None)
 
 
+def may_retain_batches(rank: Rank) -> bool:
+    """It holds far more shared tensors than its queues do, and whether they grow is still to be seen."""
+    trend = rank.memory.shared_tensor_trend
+    queued = sum((loader.batch_tensors or 1) * ((loader.queue.capacity or 0) + 2) for loader in rank.loaders)
+    return (rank.memory.shared_tensors or 0) >= queued + RETAINED_GROWTH and (trend is None or trend.steady)
+
+
 def batches_retained(rank: Rank) -> Finding | None:
     memory, trend = rank.memory, rank.memory.shared_tensor_trend
     if trend is None or not _growing(trend, RETAINED_SPAN_S, RETAINED_GROWTH, per_s=0.2):

@@ -171,15 +171,12 @@ def input_wait(rank: Rank, loader: Loader) -> Finding:
         return slow(
             "input-wait", rank, loader, "", "Add the hook to learn the cause; the hot lines show where time goes."
         )
-    if loader.settings.kind == "watched":
-        because = (
-            f"{loader.name} yields an item every "
-            f"{units.seconds(1 / loader.batches_per_s if loader.batches_per_s else None)}"
-        )
-        return slow("input-wait", rank, loader, because, "Speed the source up, or run more of it in parallel.")
     if _in_unusual_wait(loader):
         because = f"it has now waited {units.seconds(loader.for_s)} for one batch"
-        return slow("input-wait", rank, loader, because, "If this goes on, dltop will name the worker.", hot=False)
+        return slow("input-wait", rank, loader, because, "If this goes on, dltop will name the cause.", hot=False)
+    if loader.settings.kind == "watched":
+        because = f"{loader.name} has lately taken {units.milliseconds(loader.stage_ms.wait)} to yield an item"
+        return slow("input-wait", rank, loader, because, "Speed the source up, or run more of it in parallel.")
     if rank.observed_s < OBSERVED_ENOUGH_S or fetch_bound(loader):
         return slow("input-wait", rank, loader, "", "Looking for the cause.")
     because = f"the workers are only {units.percent(busy_share(loader))} busy, so batches come or go in bursts"

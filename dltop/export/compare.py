@@ -46,9 +46,10 @@ MEASURES: dict[str, tuple[Callable[[Loader], float | None], Callable[[float | No
     "wait p99": (lambda x: x.run.wait_ms.p99, units.milliseconds),
     "fetch p50": (lambda x: x.run.fetch_ms.p50, units.milliseconds),
     "fetch p99": (lambda x: x.run.fetch_ms.p99, units.milliseconds),
-    "collate": (lambda x: x.stage_ms.collate, units.milliseconds),
-    "hand-off": (lambda x: x.stage_ms.handoff, units.milliseconds),
-    "step": (lambda x: x.stage_ms.outside, units.milliseconds),
+    # No whole-run totals are kept for these stages, so they cover each run's last window.
+    "collate (recent)": (lambda x: x.stage_ms.collate, units.milliseconds),
+    "hand-off (recent)": (lambda x: x.stage_ms.handoff, units.milliseconds),
+    "step (recent)": (lambda x: x.stage_ms.outside, units.milliseconds),
 }
 
 
@@ -103,15 +104,19 @@ def compare(before: tuple[str, Snapshot], after: tuple[str, Snapshot], loader: s
 
 def comparison_page(comparison: Comparison, width: int) -> list[Line]:
     def relative(change: Change) -> str:
-        return f"{change.after / change.before - 1:+.0%}" if change.before and change.after is not None else units.DASH
+        if not change.before or change.after is None:
+            return units.DASH
+        percent = round((change.after / change.before - 1) * 100)
+        return f"{percent:+}%" if percent else "0%"
 
     columns = (
-        Column("WHOLE RUN", 11, lambda c: c.measure, str, "", True),
+        Column("WHOLE RUN", 17, lambda c: c.measure, str, "", True),
         Column("BEFORE", 10, lambda c: MEASURES[c.measure][1](c.before), str, ""),
         Column("AFTER", 10, lambda c: MEASURES[c.measure][1](c.after), str, ""),
         Column("CHANGE", 8, relative, str, ""),
     )
     percent = comparison.speed_change_percent
+    title = f"{abs(percent):.1f}% {'faster' if percent > 0 else 'slower'}" if round(percent, 1) else "The same speed"
     facts = [f"Changed {setting}" for setting in comparison.settings]
     if comparison.findings_before or comparison.findings_after:
         facts.append(
@@ -119,7 +124,7 @@ def comparison_page(comparison: Comparison, width: int) -> list[Line]:
             f"-> {', '.join(comparison.findings_after) or 'none'}"
         )
     return [
-        rule(f"{abs(percent):.1f}% {'faster' if percent >= 0 else 'slower'}, in {comparison.measured_in}", width),
+        rule(f"{title}, in {comparison.measured_in}", width),
         *table.table(columns, comparison.changes, lambda _: "", 999),
         *(line for fact in (*facts, *comparison.notes) for line in wrapped(fact, width, 2)),
     ]

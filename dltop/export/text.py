@@ -40,7 +40,8 @@ def _last_places(rank: Rank, width: int) -> list[Line]:
 
 
 def report(snapshot: Snapshot, width: int) -> list[Line]:
-    choices = Choices(whole_run=snapshot.ended, mode="ended" if snapshot.ended else "live")
+    when = units.moment(snapshot.time)  # it may be an old run's, or come from a saved file
+    choices = Choices(whole_run=snapshot.ended, mode=f"{'ended' if snapshot.ended else 'at'} {when}")
     rank = rank_in_focus(snapshot)
     if rank is None:
         return dashboard.job_page(snapshot, choices, width, None)

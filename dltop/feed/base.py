@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dltop.diagnose import memory
 from dltop.errors import DltopError
 from dltop.model.snapshot import ProcessDump, Rank, Snapshot
 from dltop.tune.what_if import Tuning
@@ -18,6 +19,7 @@ SECOND_LOOK_S = 0.35  # rates need two readings, so the second comes early
 EARLY_ENOUGH_S = 0.005
 SETTLE_EVERY_S = 0.3
 SETTLE_AT_LEAST_S, SETTLE_HOOKED_S, SETTLE_UNHOOKED_S = 0.9, 8.0, 35.0
+SETTLE_LEAKS_S = memory.LEAK_SPAN_S + 5
 
 
 class Scope(NamedTuple):
@@ -68,18 +70,29 @@ def paced(
             return
 
 
-def settled(feed: Feed, patient: bool = True) -> Snapshot:
-    """One snapshot, taken once there has been time to measure rates and, if `patient`, to find a cause."""
+def settled(feed: Feed, patient: bool = True, for_leaks: bool = False) -> Snapshot:
+    """One snapshot, taken once there has been time to measure rates and, if `patient`, to find a cause.
+
+    With `for_leaks` it also takes the time to see memory grow, unless something worse shows first.
+    """
     began = time.monotonic()
     while True:
         snapshot, waited_s = feed.snapshot(), time.monotonic() - began
         if any(host.status == "connecting" for host in snapshot.hosts):
             needed_s = SETTLE_UNHOOKED_S
+        elif patient and _may_leak(snapshot, for_leaks):
+            needed_s = SETTLE_LEAKS_S
         else:
             needed_s = max(SETTLE_AT_LEAST_S, _patience_s(snapshot)) if patient else SETTLE_EVERY_S
         if snapshot.ended or waited_s >= needed_s:
             return snapshot
         time.sleep(SETTLE_EVERY_S)
+
+
+def _may_leak(snapshot: Snapshot, asked: bool) -> bool:
+    if any(finding.state in ("leak", "hung", "crashed") for finding in snapshot.findings):
+        return False
+    return asked or any(map(memory.may_retain_batches, snapshot.ranks))
 
 
 def _patience_s(snapshot: Snapshot) -> float:

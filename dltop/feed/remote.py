@@ -147,7 +147,7 @@ class RemoteFeed(Feed):
             try:
                 found = [dump._replace(host=host) for dump in link.ask(Dumps, arguments).processes]
             except DltopError as error:
-                return [ProcessDump(-1, None, "every process", problem=str(error), host=host)]
+                return [ProcessDump(-1, None, "processes", problem=str(error), host=host)]
             # A fresh look has had no time to tell a stall, which the stream has.
             ranks = link.latest.ranks if link.latest else ()
             stalled = {w.pid for rank in ranks for loader in rank.loaders for w in loader.fetchers if w.stalled}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import log2
@@ -100,7 +99,7 @@ class FetchTap:
         self._process_cpu, self._cheap_ns = process_time_ns(), 0
 
     @contained
-    def begin(self, fetcher: Any, index: Any) -> Any:
+    def begin(self, fetcher: Any, index: Any, may_mark: bool) -> Any:
         """Returns what the fetcher should get in place of `index`, or None to leave it."""
         words = self.words
         if self._timed_left:
@@ -114,8 +113,8 @@ class FetchTap:
         self._batched = fetcher.auto_collation
         self._plain = False
         if hasattr(fetcher, "dataset_iter"):
-            return self._begin_stream(index)
-        return self._begin_indexed(fetcher.dataset, index)
+            return self._begin_stream(index) if may_mark else None
+        return self._begin_indexed(fetcher.dataset, index, may_mark)
 
     def _begin_stream(self, index: Any) -> Any:
         self.words[FETCH.sample_kind] = layout.SAMPLE_ORDINAL
@@ -125,7 +124,7 @@ class FetchTap:
             return _Sized(self._marks(index, itertools.count(self._ordinal)), len(index))
         return None
 
-    def _begin_indexed(self, dataset: Any, index: Any) -> Any:
+    def _begin_indexed(self, dataset: Any, index: Any, may_mark: bool) -> Any:
         chain, inner = samples.subset_chain(dataset)
         whole = not self._batched and type(samples.label_of(index)) is list
         labels = samples.labels_of(index) if self._batched or whole else [samples.label_of(index)]
@@ -133,7 +132,7 @@ class FetchTap:
             labels = samples.through_subsets(chain, labels)
         if not labels:
             return None
-        if whole or (self._batched and _takes_whole_batches(chain, inner)):
+        if whole or (self._batched and (not may_mark or samples.takes_whole_batches(chain, inner))):
             self._mark_batch(labels)
             return None
         indexed = type(labels[0]) is int
@@ -274,6 +273,8 @@ class FetchTap:
             phase = words[STATE] & layout.PHASE_MASK
             facts = {"epoch": self.epoch, "task": self.task, "phase": phase, **frames.describe(error)}
             self.fail(Incident("error", now, sample=sample, sample_text=text, **facts))
+            if words[FETCH.sample_kind] == layout.SAMPLE_ORDINAL:  # the stream may go on from there
+                self._ordinal = words[SAMPLE] + 1
         else:
             return  # sys.exit in a sample: leave the sample marked
         words[STATE] = now << PHASE_BITS | IDLE
@@ -290,15 +291,3 @@ class FetchTap:
         pairs = [(0, 0)] * layout.SLOWEST_KEPT + sorted((took, index) for index, took in known.items())
         for word, value in enumerate(itertools.chain(*pairs[-layout.SLOWEST_KEPT :]), start):
             self.words[word] = value
-
-
-def _takes_whole_batches(chain: list[Any], inner: Any) -> bool:
-    """Whether the job's own `__getitems__` is in the way. That gets its plain list."""
-    stock = getattr(sys.modules["torch.utils.data"].Subset, "__getitems__", None)
-    if any(getattr(type(subset), "__getitems__", None) is not stock for subset in chain):
-        return True
-    kind = type(inner)
-    # A dataset with `__getattr__` may forward to one that has it, and only asking would tell.
-    forwards = hasattr(kind, "__getattr__") and bool(getattr(inner, "__getitems__", None))
-    own = getattr(kind, "__getitems__", None) or getattr(inner, "__dict__", {}).get("__getitems__")
-    return bool(own) or forwards

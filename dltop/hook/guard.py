@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
@@ -80,17 +81,26 @@ def contained(method: Entry) -> Entry:
 def hide_own_frame(error: BaseException) -> None:
     """Take a wrapper out of the job's traceback. A bare `raise` keeps it out from Python 3.11 on."""
     if error.__traceback__:
-        error.__traceback__ = error.__traceback__.tb_next
+        BaseException.with_traceback(error, error.__traceback__.tb_next)  # the job's class may refuse assignment
 
 
 def _raised_by_signal_handler(traceback: TracebackType | None) -> bool:
     """A handler can run inside the hook, but what it raises belongs to the job.
 
-    torch reports a dead worker this way. A handler is known by its argument: the frame it interrupted.
+    torch reports a dead worker this way. A handler is known by its code or, since it may have just
+    replaced itself, by its argument: the frame that it interrupted.
     """
+    handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
     while traceback and traceback.tb_next:
         interrupted, traceback = traceback.tb_frame, traceback.tb_next
-        for value in traceback.tb_frame.f_locals.values():
-            if any(item is interrupted for item in (value if type(value) is tuple else (value,))):
-                return True
+        values = traceback.tb_frame.f_locals.values()
+        arguments = (item for value in values for item in (value if type(value) is tuple else (value,)))
+        if traceback.tb_frame.f_code in handlers or any(item is interrupted for item in arguments):
+            return True
     return False
+
+
+def _code_of(handler: Any) -> object:
+    while type(handler) is functools.partial:
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

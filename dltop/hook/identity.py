@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from contextlib import suppress
 
 import dltop
@@ -12,15 +13,27 @@ from dltop.record.documents import About
 from dltop.record.ranks import place_from
 
 ANCESTORS_KEPT = 3
+PARENT, STARTED = 4, 22
+
+
+def _status_field(pid: object, number: int) -> int:
+    """A field of /proc/PID/stat, numbered as in proc(5)."""
+    with open(f"/proc/{pid}/stat", "rb") as status:
+        return int(status.read().rpartition(b")")[2].split()[number - 3])
 
 
 def _ancestors() -> tuple[int, ...]:
     chain = [os.getppid()]
     with suppress(OSError, ValueError):
         while len(chain) < ANCESTORS_KEPT and chain[-1] > 1:
-            with open(f"/proc/{chain[-1]}/stat", "rb") as status:
-                chain.append(int(status.read().rpartition(b")")[2].split()[1]))
+            chain.append(_status_field(chain[-1], PARENT))
     return tuple(chain)
+
+
+def _age_s() -> float:
+    with suppress(OSError, ValueError):
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - _status_field("self", STARTED) / os.sysconf("SC_CLK_TCK")
+    return 0.0
 
 
 def describe_process() -> About:
@@ -30,6 +43,7 @@ def describe_process() -> About:
         host=os.uname().nodename,
         boot=clock.boot_id(),
         clock_offset_ns=clock.namespace_offset_ns(),
+        age_s=_age_s(),
         ancestors=_ancestors(),
         cores=len(os.sched_getaffinity(0)),
         kernel=os.uname().release,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from typing import Any
@@ -49,7 +50,8 @@ def _settings(source: Any, prefix: str) -> Settings:
 
     dataset = type(samples.subset_chain(field("dataset"))[1]).__name__[:MAX_NAME]
     reference, name = _names.get(id(source), (None, dataset))
-    batch_size = getattr(getattr(source, "_index_sampler", None), "batch_size", None)
+    # A property of the job's own sampler must not be run.
+    batch_size = inspect.getattr_static(getattr(source, "_index_sampler", None), "batch_size", None)
     workers, prefetch = int(field("num_workers", 0)), field("prefetch_factor")
     return Settings(
         name=name if reference and reference() is source else dataset,

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from dltop.hook import fetch_tap, imports, worker_loop
+from dltop.hook import fetch_tap, imports, samples, worker_loop
 from dltop.hook.arrivals import PinQueue
 from dltop.hook.fetch_tap import TimedCollate
 from dltop.hook.guard import hide_own_frame
@@ -131,10 +131,12 @@ def _shutdown_workers(original: Method) -> Method:
 
 
 def _fetch(original: Method) -> Method:
+    may_mark = samples.is_torchs(original)
+
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
         collate, index = self.collate_fn, possibly_batched_index
         tap = collate.tap if type(collate) is TimedCollate else UNRECORDED
-        marked = tap.begin(self, index)
+        marked = tap.begin(self, index, may_mark)
         try:
             batch = original(self, index if marked is None else marked)
         except BaseException as error:

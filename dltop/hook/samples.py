@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from dltop.hook.frames import HOOK_FOLDER
+
 MAX_KEY_ITEMS = 8
 
 
@@ -67,3 +69,16 @@ def through_subsets(chain: list[Any], labels: Sequence[Any]) -> Sequence[Any] | 
     except (LookupError, TypeError):  # torch is about to raise the same
         return None
     return labels
+
+
+def is_torchs(function: Any) -> bool:
+    """Whether it is torch's own, or dltop's wrapper of that. Any other may need a real list of indices."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return is_torchs(function.__wrapped__) if file.startswith(HOOK_FOLDER) else "/torch/utils/data/" in file
+
+
+def takes_whole_batches(chain: list[Any], inner: Any) -> bool:
+    """Whether a `__getitems__` that is not torch's is in the way."""
+    methods = (getattr(type(subset), "__getitems__", None) for subset in chain)
+    # The dataset is asked as torch asks it, since a proxy may forward the name.
+    return not all(map(is_torchs, filter(None, methods))) or bool(getattr(inner, "__getitems__", None))

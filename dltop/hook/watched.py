@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import queue as queues
 import sys
 import threading
@@ -11,9 +10,9 @@ from time import monotonic_ns
 from typing import Any
 
 from dltop.hook import frames, guard, loaders, run
-from dltop.hook.guard import contained, hide_own_frame
-from dltop.hook.loaders import UNRECORDED
+from dltop.hook.guard import contained
 from dltop.hook.loop_tap import LoopTap
+from dltop.hook.proxy import proxy_of
 from dltop.hook.slots import Slot
 from dltop.record import layout
 from dltop.record.codec import encode
@@ -66,7 +65,7 @@ class QueueTap(LoopTap):
 
 
 class _Watch:
-    """What the proxies of one watched source share."""
+    """Opens an epoch for each pass over one watched source."""
 
     def __init__(self, source: Any, name: str | None, queue: Any) -> None:
         self._kind = type(source).__name__[: loaders.MAX_NAME]
@@ -94,101 +93,14 @@ class _Watch:
             return tap
 
 
-class _Proxy:
-    __slots__ = ("__weakref__", "_dltop_source", "_dltop_tap", "_dltop_watch")
-    _dltop_source: Any
-    _dltop_watch: _Watch
-    _dltop_tap: Any
-
-    def __init__(self, source: Any, watch: _Watch, tap: Any = None) -> None:
-        for name, value in (("source", source), ("watch", watch), ("tap", tap)):
-            object.__setattr__(self, f"_dltop_{name}", value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._dltop_source)  # so that `isinstance` still holds
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dltop_source, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dltop_source, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self._dltop_source, name)
-
-    def __eq__(self, other: object) -> Any:
-        return other is self or self._dltop_source == other
-
-    def __hash__(self) -> int:
-        return hash(self._dltop_source)
-
-    def __repr__(self) -> str:
-        return repr(self._dltop_source)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return next, (iter([self._dltop_source]),)  # a copy is the plain source
-
-    def __iter__(self) -> Any:
-        source, watch = self._dltop_source, self._dltop_watch
-        iterator = None
-        if self._dltop_tap is not None and self._dltop_tap.mid_epoch() and (iterator := iter(source)) is source:
-            return self  # islice and enumerate ask a running iterator for itself
-        tap = watch.open() or UNRECORDED
-        try:
-            iterator = iter(source) if iterator is None else iterator
-        except BaseException as error:
-            hide_own_frame(error)
-            tap.raised(None, error, True)
-            raise
-        tap.opened(None)
-        if iterator is source:
-            object.__setattr__(self, "_dltop_tap", tap)
-            return self
-        kind: type = type(iterator)
-        return _proxy_class(kind)(iterator, watch, tap)
-
-
-def _next(self: _Proxy) -> Any:
-    tap = self._dltop_tap
-    if tap is None:
-        tap = self._dltop_watch.open() or UNRECORDED
-        tap.opened(None)
-        object.__setattr__(self, "_dltop_tap", tap)
-    tap.asked()
-    try:
-        item = next(self._dltop_source)
-    except BaseException as error:
-        hide_own_frame(error)
-        tap.raised(None, error, False)
-        raise
-    tap.got(None)
-    return item
-
-
-def _forward(name: str) -> Any:
-    def method(self: _Proxy, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self._dltop_source, name)(*args, **kwargs)
-        return self if result is self._dltop_source else result
-
-    return method
-
-
-@functools.lru_cache(maxsize=64)
-def _proxy_class(kind: type) -> type[_Proxy]:
-    """Python looks special methods up on the class, so the proxy's has just those of the source's."""
-    names = "len bool getitem setitem delitem contains reversed enter exit call str add"
-    special = [f"__{name}__" for name in names.split()]
-    methods = {name: _forward(name) for name in special if any(name in vars(base) for base in kind.__mro__)}
-    if hasattr(kind, "__next__"):
-        methods["__next__"] = _next
-    return type(f"Watched{kind.__name__}", (_Proxy,), {"__slots__": (), **methods})
-
-
 def watched(source: Any, name: str | None, queue: Any) -> Any:
     data = sys.modules.get("torch.utils.data")
     if data and isinstance(source, data.DataLoader):
         if name:
             loaders.name_loader(source, str(name))
         return source
-    return _proxy_class(type(source))(source, _Watch(source, name, queue))  # type: ignore[arg-type]
+    kind = type(source)
+    if not any(hasattr(kind, method) for method in ("__iter__", "__next__", "__getitem__")):
+        guard.warn_once(f"not watching this {kind.__name__}: a plain `for` cannot iterate it")
+        return source
+    return proxy_of(source, _Watch(source, name, queue).open)

@@ -74,7 +74,7 @@ def _name(frame: Frame | SpyFrame) -> str:
 def in_loader(frames: Sequence[Frame | SpyFrame]) -> bool:
     return any(
         (_LOADER.search(f.file) and _name(f) in ("__next__", "__iter__", "fetch"))
-        or (f.file.endswith("/dltop/hook/watched.py") and _name(f) == "_next")
+        or (f.file.endswith("/dltop/hook/proxy.py") and _name(f) == "_next")
         for f in frames
     )
 

@@ -95,7 +95,8 @@ class WorkerBuilder:
             phase=phase,
             sample=sample,
             sample_text=sample_text,
-            for_s=max(0, at.now - since) / 1e9 if phase else None,
+            # A worker may have gone on after a dead job's last moment, and for how long is not known.
+            for_s=max(0, at.now - since) / 1e9 if phase and (at.family or since < at.now) else None,
             batches=words.fetches,
             epoch_batches=words.epoch_done,
             startup_s=(words.ready_at - words.spawned_at) / 1e9 if words.ready_at else None,

@@ -60,6 +60,9 @@ class LiveRank:
                 raise
             except RunFileError:  # it is still being created, or its process has just ended
                 return
+            if not procfs.still_runs(member.stat):  # the path names a PID, which may be another's by now
+                reader.close()
+                return
             self.close()
             self.recorded = RecordedRank(reader, self._stall_after_s)
         elif not member.run_path and self.recorded and self.family.main.alive and not self.recorded.reader.words.ended:
@@ -71,7 +74,9 @@ class LiveRank:
         """A job can make its run file and end between two looks at its descriptors."""
         member = self.family.member
         places = [member.run_folder] if member.run_folder else folder.folders()
-        if path := folder.left_by(member.stat.pid, self.started_wall, places):
+        holder = procfs.stat(member.stat.pid)
+        reused = holder is not None and holder.started_s != member.stat.started_s
+        if not reused and (path := folder.left_by(member.stat.pid, self.started_wall, places)):
             with suppress(RunFileError):
                 self.recorded = RecordedRank(RunReader(path), self._stall_after_s)
 
@@ -142,8 +147,6 @@ class LiveRank:
         before = self.last.memory if self.last else Memory()
         self._orphans = list(self.family.member.workers)
         return rank._replace(
-            started_at=self.started_wall,
-            uptime_s=max(0.0, rank.last_seen_at - self.started_wall),
             memory=before._replace(oom_kills=self._resources.oom_kills()),
             outlived_by_workers=self._outlived_by_workers(),
         )
@@ -165,7 +168,6 @@ class LiveRank:
         helpers = self._helpers.per_s(0) if self.family.member.others else 0.0
         return rank._replace(
             loaders=self._with_activity(rank.loaders, targets, now),
-            started_at=self.started_wall,
             uptime_s=self.family.main.age_s,
             main=self._main(rank, now),
             helpers_cpu_percent=helpers and helpers * 100,
@@ -220,7 +222,7 @@ class LiveRank:
         else:
             sighting = self._unhooked.main
             stack, still_s = sighting.stack, vitals.quiet_s
-            main = main._replace(for_s=still_s)
+            main = main._replace(for_s=still_s or None)
         if still_s >= stalls.LOOK_CLOSER_S:
             main = main._replace(blocked_on=vitals.blocked_on(now - still_s, stack))
         if vitals.stopped_s >= stalls.STOPPED_S:

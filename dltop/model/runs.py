@@ -38,6 +38,13 @@ def _run(path: str) -> Run:
     return Run(path, words.pid, about, words.started_wall / 1e9, last_wall, beating)
 
 
+def _worker_pids(run: Run) -> set[int]:
+    with suppress(RunFileError), closing(RunReader(run.path)) as reader:
+        reader.update()
+        return {lane.words.pid for lane in reader.fetchers}
+    return set()
+
+
 def _runs_in(places: list[str]) -> list[Run]:
     runs = []
     for place in places:
@@ -79,12 +86,15 @@ def open_file(path: str, stall_after_s: float | None = None) -> LiveJob | EndedJ
 
 
 def open_latest(pid: int | None, stall_after_s: float | None = None) -> LiveJob | EndedJob:
-    """The last run of a PID, which may be a rank's or its launcher's; with none, this user's last run."""
+    """The last run of a PID, be it a launcher's, rank's or worker's; with none, this user's last run."""
     stat = procfs.stat(pid) if pid else None
-    if pid and stat and not stat.ended and run_file_of(pid):
+    running = stat is not None and not stat.ended
+    if pid and running and run_file_of(pid):
         return LiveJob(pid, stall_after_s)
     runs = _runs_in(folder.folders())
     matching = [run for run in runs if pid in (None, run.pid)] or [run for run in runs if pid in run.about.ancestors]
+    if pid and not running:
+        matching = matching or [run for run in runs if pid in _worker_pids(run)]
     if matching and pid is None and not matching[0].about.job:
         # A helper process may outlast the training process that started it.
         latest = matching[0]
@@ -92,7 +102,7 @@ def open_latest(pid: int | None, stall_after_s: float | None = None) -> LiveJob 
         matching = parents or matching
     if matching:
         return _open(matching[0], runs, stall_after_s)
-    if pid and stat and not stat.ended:
+    if pid and running:
         return LiveJob(pid, stall_after_s)
     whose = f"PID {pid}" if pid else "you"
     raise DltopError(f"no run file for {whose} in {', '.join(folder.folders())}: only a job with the hook leaves one")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import signal
+import time
+from contextlib import suppress
 
 from dltop.model.snapshot import Frame
 
@@ -56,6 +58,14 @@ def clock(value: float | None) -> str:
         return DASH
     minutes, second = divmod(int(value), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+def moment(since_1970: float) -> str:
+    """The time of day, with the date unless that is today's."""
+    with suppress(OverflowError, OSError, ValueError):
+        then = time.localtime(since_1970)
+        return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M:%S", then)
+    return DASH
 
 
 def plural(count: float, noun: str) -> str:

@@ -114,12 +114,12 @@ def permission_advice() -> str:
     scope = procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip()
     if scope == b"3":
         return "kernel.yama.ptrace_scope is 3, which forbids it for everyone until the next boot."
-    if os.geteuid() == 0 or os.path.exists("/.dockerenv"):
-        return "Start the container with `--cap-add SYS_PTRACE` (Kubernetes: securityContext.capabilities)."
-    advice = 'Run `sudo env "PATH=$PATH" dltop --pid PID`'
-    return advice + (
-        ", or allow it with `sudo sysctl kernel.yama.ptrace_scope=0`." if scope not in (b"", b"0") else "."
-    )
+    in_container = "container with `--cap-add SYS_PTRACE` (Kubernetes: securityContext.capabilities)."
+    if os.geteuid() == 0:
+        return f"Start the {in_container}"
+    sysctl = ", or allow it with `sudo sysctl kernel.yama.ptrace_scope=0`" * (scope in (b"1", b"2"))
+    advice = f'Run `sudo env "PATH=$PATH" dltop --pid PID`{sysctl}.'
+    return f"{advice} Under Docker, also start the {in_container}" if os.path.exists("/.dockerenv") else advice
 
 
 def _thread(thread: dict[str, Any]) -> SpyThread:

@@ -6,6 +6,7 @@ import os
 import random
 import time
 from contextlib import suppress
+from operator import sub
 from typing import NamedTuple
 
 import psutil
@@ -46,7 +47,7 @@ _CHANNELS = {
 }
 PEERS_SHOWN = 3
 STATE_SAMPLES, STATE_SAMPLES_PER_S = 24, 24.0
-ACTIVE_THREAD_SHARE = 0.05
+ACTIVE_THREAD_SHARE, SHARE_OF_BUSIEST_THREAD = 0.05, 0.1
 
 
 class Blocker(NamedTuple):
@@ -101,7 +102,7 @@ class Activity(NamedTuple):
 
 def activity(pids: list[int]) -> dict[int, Activity]:
     """Watch the processes for about a second, at random moments so as not to fall into step with them."""
-    began, before = time.monotonic(), {pid: _demand(pid) for pid in pids}
+    began, before = time.monotonic(), {pid: _schedules(pid) for pid in pids}
     waits = dict.fromkeys(pids, 0)
     for _ in range(STATE_SAMPLES):
         time.sleep(random.expovariate(STATE_SAMPLES_PER_S))
@@ -110,17 +111,23 @@ def activity(pids: list[int]) -> dict[int, Activity]:
             state = status.state if status else ""
             # A FUSE mount's waits are interruptible, so they do not show as state D.
             waits[pid] += state == "D" or (state == "S" and _by_channel(f"/proc/{pid}") == "file")
-    floor = (time.monotonic() - began) * ACTIVE_THREAD_SHARE
+    span_s = time.monotonic() - began
     return {
-        pid: Activity(
-            waits[pid] / STATE_SAMPLES,
-            sum(wanted - before[pid].get(thread, 0.0) >= floor for thread, wanted in after.items()),
-        )
+        pid: Activity(waits[pid] / STATE_SAMPLES, _active_threads(before[pid], after, span_s))
         for pid in pids
-        if (after := _demand(pid))
+        if (after := _schedules(pid))
     }
 
 
-def _demand(pid: int) -> dict[int, float]:
-    """Seconds that each thread has run or wanted to."""
-    return {thread: sum(procfs.schedule(pid, thread) or ()) for thread in procfs.thread_ids(pid)}
+Schedules = dict[int, tuple[float, float]]
+
+
+def _schedules(pid: int) -> Schedules:
+    return {thread: procfs.schedule(pid, thread) or (0.0, 0.0) for thread in procfs.thread_ids(pid)}
+
+
+def _active_threads(before: Schedules, after: Schedules, span_s: float) -> int:
+    """Under a quota even a thread with nothing to do queues for long, so it must also have run a fair part."""
+    uses = [tuple(map(sub, times, before.get(thread, (0.0, 0.0)))) for thread, times in after.items()]
+    least_s = max(ran for ran, _ in uses) * SHARE_OF_BUSIEST_THREAD
+    return sum(ran >= least_s and ran + queued >= span_s * ACTIVE_THREAD_SHARE for ran, queued in uses)

@@ -12,6 +12,7 @@ class About(NamedTuple):
     host: str = ""
     boot: str = ""
     clock_offset_ns: int = 0
+    age_s: float = 0.0  # of the process, when it made the file
     ancestors: tuple[int, ...] = ()
     job: str = ""  # shared by the ranks of one job
     rank: int = 0

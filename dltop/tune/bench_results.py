@@ -47,6 +47,7 @@ class Measured(NamedTuple):
     peak_memory_bytes: int | None
     disk_bytes: int
     batches: int
+    pinning_ignored: bool
 
 
 class Result(NamedTuple):
@@ -118,7 +119,7 @@ def summarise(
     best = max((result.samples_per_s or 0 for result in sound), default=0)
     recommended = min(
         (result for result in sound if (result.samples_per_s or 0) >= NEAR_BEST * best),
-        key=lambda r: (r.num_workers, r.prefetch_factor or 0, r.batch_size or 0, r.copy_ms or 0),
+        key=lambda r: (r.num_workers, r.prefetch_factor or 0, r.batch_size or 0, r.copy_ms or 0, bool(r.pin_memory)),
         default=None,
     )
     notes = ["Interrupted: these are the settings that had run."] if interrupted else []
@@ -130,6 +131,8 @@ def summarise(
         )
     elif reads and max(reads) < COLD_BYTES_PER_SAMPLE:
         notes.append("Next to nothing was read from local storage. For data that will not be cached, try --delay-ms.")
+    if any(run.pinning_ignored for _, runs, _ in outcomes for run in runs):
+        notes.append("torch finds no CUDA device here, so rows with pin_memory=True do not show what pinning costs.")
     if any((result.spread or 0) > NOISY_SPREAD for result in sound):
         notes.append("Runs of one setting differ widely: raise --seconds or --repeats.")
     if (

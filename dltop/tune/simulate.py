@@ -7,12 +7,14 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from dltop.tune.workload import Work, Workload
 
 MIN_REPLAYED, MAX_REPLAYED = 240, 1024
 PIPELINE_FILLS = 6  # a steady rate needs the queue to turn over a few times
+NEGLIGIBLE_SHARE = 0.02  # side work this small is not worth replaying
 
 Task = Generator[Work | None, None, None]  # yields work to do, or None to sleep until woken
 
@@ -118,7 +120,7 @@ class _Epoch:
                 self._idle[number] = True
                 yield None
             batch = queue.popleft()
-            if load.worker_side_cpu > 0.02 * self._fetches[batch].cpu:
+            if load.worker_side_cpu > NEGLIGIBLE_SHARE * self._fetches[batch].cpu:
                 self.clock.resume(_burn(load.worker_side_cpu))
             yield Work(self._fetches[batch].cpu + load.send_cpu, self._fetches[batch].blocked)
             if load.pin:
@@ -154,7 +156,7 @@ class _Epoch:
             self._held[ready.pop(batch if self._setting.in_order else next(iter(ready)))] -= 1
             self._dispatch()
             waited += clock.now - asked + step.in_loader + sum(load.receive)
-            if load.main_side_cpu > 0.02 * step.work.cpu:
+            if load.main_side_cpu > NEGLIGIBLE_SHARE * step.work.cpu:
                 clock.resume(_burn(load.main_side_cpu))
             yield Work(step.work.cpu + load.receive.cpu, step.work.blocked + load.receive.blocked)
             self.marks.append((clock.now, waited, clock.cpu_spent))
@@ -197,7 +199,7 @@ def simulate(load: Workload, setting: Setting, cores: float) -> Outcome:
         restart = load.fork * setting.num_workers + sum(load.worker_start) + stop if cold else 0.0
         between = load.between_epochs
     total = max(1e-9, seconds + stop + between)
-    serial = (sum(step.in_loader for step in load.steps) / len(load.steps) + sum(load.receive)) * length
+    serial = (fmean(step.in_loader for step in load.steps) + sum(load.receive)) * length
     return Outcome(
         length / total,
         min(1.0, (waited + stop) / total),
@@ -211,11 +213,9 @@ def _without_workers(load: Workload, cores: float) -> Outcome:
     def seconds(work: Work) -> float:
         return work.cpu / min(1.0, cores) + work.blocked
 
-    fetch = sum(map(seconds, load.fetches)) / len(load.fetches) + load.pin
-    step = sum(seconds(step.work) for step in load.steps) / len(load.steps)
-    sampler = sum(step.in_loader for step in load.steps) / len(load.steps)
-    cpu = sum(work.cpu for work in load.fetches) / len(load.fetches) + sum(s.work.cpu for s in load.steps) / len(
-        load.steps
-    )
+    fetch = fmean(map(seconds, load.fetches)) + load.pin
+    step = fmean(seconds(step.work) for step in load.steps)
+    sampler = fmean(step.in_loader for step in load.steps)
+    cpu = fmean(work.cpu for work in load.fetches) + fmean(step.work.cpu for step in load.steps)
     total = max(1e-9, fetch + step + (load.between_epochs / load.epoch_batches if load.epoch_batches else 0))
     return Outcome(1 / total, min(1.0, (fetch + sampler) / total), cpu / total, 0.0, sampler / total)

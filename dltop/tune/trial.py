@@ -12,7 +12,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -82,7 +82,7 @@ def load(source: str, name: str) -> Any:
     except (Exception, SystemExit) as error:
         raise TargetError(f"loading {source}:{name} raised {type(error).__name__}: {error}") from None
     if not _is_data(target):
-        raise TargetError(f"{source}:{name} is a {type(target).__name__}, not a Dataset or a DataLoader")
+        raise TargetError(f"{source}:{name} is of type {type(target).__name__}, not a Dataset or a DataLoader")
     return target
 
 
@@ -140,14 +140,9 @@ def _endless(loader: DataLoader[Any]) -> Iterator[Any]:
 def copy_to(batch: Any, device: str) -> Any:
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=True)
-    parts = (
-        batch.values()
-        if hasattr(batch, "values") and callable(batch.values)
-        else batch
-        if isinstance(batch, (list, tuple))
-        else ()
-    )
-    return [copy_to(part, device) for part in parts]
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    return [copy_to(part, device) for part in batch] if isinstance(batch, (list, tuple)) else batch
 
 
 def _usage() -> tuple[float, int]:
@@ -205,6 +200,7 @@ def measure(loader: DataLoader[Any], trial: dict[str, Any]) -> dict[str, Any]:
         "copy_ms": sum(copies) / len(copies) * 1000 if copies else None,
         "cpu_cores": max(0.0, after[0] - before[0]) / seconds,
         "disk_bytes": max(0, after[1] - before[1]),
+        "pinning_ignored": loader.pin_memory and not torch.cuda.is_available(),
     }
 
 

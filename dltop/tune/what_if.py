@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +22,10 @@ MOST_WORKERS = 32  # or twice the cores, if that is more
 DISORDER_COST, PREFETCH_COST = 2.0, 0.1
 MEMORY_SHARE = 0.9
 FEW_BATCHES = 60
+REPLAY_MISMATCH = 0.15
+# What limits a setting: the step if the loop waits less than this, the cores if this share is in use.
+STEP_BOUND_WAIT, CORE_BOUND_SHARE = 0.06, 0.9
+STALLED = "The job is stalled now, which no setting cures. Going by its batches before that: "
 
 
 class Prediction(NamedTuple):
@@ -120,9 +125,9 @@ class _Predictor:
         )
 
     def _limit(self, outcome: Outcome) -> str:
-        if outcome.wait_fraction < 0.06:
+        if outcome.wait_fraction < STEP_BOUND_WAIT:
             return "the training step"
-        if outcome.cores_used >= 0.9 * self._cores:
+        if outcome.cores_used >= CORE_BOUND_SHARE * self._cores:
             return "the cores"
         if outcome.restart_fraction >= outcome.wait_fraction / 2:
             return "starting workers"
@@ -147,16 +152,11 @@ def predict(
     usual_prefetch = current.prefetch_factor or 2
     orders = [current.in_order, *([not current.in_order] if _has_in_order(rank) else [])]
     lifetimes = [current.persistent_workers]
-    trial = Setting(max(2, current.num_workers), usual_prefetch, current.in_order, current.persistent_workers)
-    if (
-        not current.persistent_workers
-        and load.epoch_batches
-        and (
-            predictor(trial).batches_per_s
-            < NEAR_BEST * predictor(trial._replace(persistent_workers=True)).batches_per_s
-        )
-    ):
-        lifetimes.append(True)
+    if not current.persistent_workers and load.epoch_batches:
+        restarting = Setting(max(2, current.num_workers), usual_prefetch, current.in_order, False)
+        persisting = restarting._replace(persistent_workers=True)
+        if predictor(restarting).batches_per_s < NEAR_BEST * predictor(persisting).batches_per_s:
+            lifetimes.append(True)
     if workers or prefetch:
         grid = itertools.product(
             workers or [max(1, current.num_workers)], prefetch or [usual_prefetch], orders, lifetimes
@@ -177,9 +177,15 @@ def predict(
         recommended=recommended,
         predictions=tuple(predictions),
         gain=gain,
-        verdict=_verdict(current, recommended, gain),
+        verdict=STALLED * _is_stalled(rank, loader) + _verdict(current, recommended, gain),
         caveats=_caveats(load, rank, loader, current, recommended),
     )
+
+
+def _is_stalled(rank: Rank, loader: Loader) -> bool:
+    """A first look cannot tell why a wait is long, but it can tell that it is."""
+    waited_s = (loader.for_s or 0) if loader.waiting and rank.running else 0
+    return rank.state == "hung" or waited_s >= (loader.stall_after_s or math.inf)
 
 
 def _has_in_order(rank: Rank) -> bool:
@@ -226,9 +232,8 @@ def _verdict(current: Prediction, recommended: Prediction, gain: float) -> str:
         speeds = f"{units.number(current.batches_per_s)} to {units.number(recommended.batches_per_s)} batches/s"
         return f"{gain:.2f} times as fast ({speeds}). The next limit is {recommended.limited_by}."
     if recommended.num_workers < current.num_workers:
-        return (
-            f"Fewer workers would do: {recommended.num_workers} keep the speed. The limit is {recommended.limited_by}."
-        )
+        fewer = f"the speed is the same with {recommended.num_workers}"
+        return f"Fewer workers would do: {fewer}. The limit is {recommended.limited_by}."
     return f"No setting helps: the limit is {current.limited_by}."
 
 
@@ -238,21 +243,26 @@ def _caveats(
     blocked, cpu = (sum(column) for column in zip(*((w.blocked, w.cpu) for w in load.fetches), strict=True))
     more = best.num_workers > current.num_workers
     measured = loader.batches_per_s
-    caveats = {
-        f"Only {len(load.fetches)} batches are on record, which may miss rare slow ones.": len(load.fetches)
-        < FEW_BATCHES,
-        "Fetching mostly waits. If that is storage that saturates, more workers will gain less.": more
-        and blocked > cpu,
-        "With num_workers=0 the hand-off and the workers' memory are not measured.": not current.num_workers,
-        "No epoch has ended yet, so the cost of restarting workers is left out.": load.epoch_batches is None
-        and not best.persistent_workers,
-        "An iterable dataset must split its data among that many workers.": more and loader.settings.kind == "iterable",
-        "in_order=False makes the order of batches differ from run to run.": current.in_order and not best.in_order,
-        "Some cores are hyperthreads, which do less than a whole core's work.": more
-        and (rank.cpu.physical or 0) < (rank.cpu.allowed or 0),
-        f"The replay gives {units.number(current.batches_per_s)} batches/s for the present setting, and the job does "
-        f"{units.number(measured)}: trust the gain more than the speeds.": bool(
-            measured and abs(current.batches_per_s / measured - 1) > 0.15
-        ),
-    }
-    return tuple(text for text, applies in caveats.items() if applies)
+    caveats = []
+    if len(load.fetches) < FEW_BATCHES:
+        caveats.append(f"Only {len(load.fetches)} batches are on record, which may miss rare slow ones.")
+    if more and blocked > cpu:
+        caveats.append("Fetching mostly waits. If that is storage that saturates, more workers will gain less.")
+    if not current.num_workers:
+        caveats.append("With num_workers=0 the hand-off and the workers' memory are not measured.")
+    if load.epoch_batches is None and not best.persistent_workers:
+        caveats.append("No epoch has ended yet, so the cost of restarting workers is left out.")
+    if more and loader.settings.kind == "iterable":
+        caveats.append("An iterable dataset must split its data among that many workers.")
+    if best.limited_by == "the cores":
+        caveats.append("Once the cores are used up, more workers lower the wait only by slowing the step.")
+    if current.in_order and not best.in_order:
+        caveats.append("in_order=False makes the order of batches differ from run to run.")
+    if more and rank.cpu.physical and rank.cpu.physical < (rank.cpu.allowed or 0):
+        caveats.append("Some cores are hyperthreads, which do less than a whole core's work.")
+    if measured and abs(current.batches_per_s / measured - 1) > REPLAY_MISMATCH:
+        caveats.append(
+            f"The replay gives {units.number(current.batches_per_s)} batches/s for the present setting, "
+            f"and the job does {units.number(measured)}: trust the gain more than the speeds."
+        )
+    return tuple(caveats)

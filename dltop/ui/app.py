@@ -69,6 +69,10 @@ class Monitor(App[None], inherit_bindings=False):
         return "PAUSED" if self._paused else "ended" if self.snapshot.ended else "STALE" if self._stale else "live"
 
     @property
+    def replaying(self) -> bool:
+        return self._replay is not None
+
+    @property
     def playback_keys(self) -> list[str]:
         return ["space pause", "left/right seek"] if self._replay else []
 

@@ -128,6 +128,8 @@ class RankPage(TablePage):
         rank = self.focus_of()[0]
         keys = ["q quit", "? help", *["esc ranks"] * (self._rank is not None), *self.monitor.playback_keys, "d stacks"]
         keys += ["enter details", *["tab loader"] * bool(rank and len(rank.loaders) > 1)]
+        if self.monitor.replaying:
+            return [*keys, "f findings", "h hot lines", "s sort", "w whole run"]
         return [*keys, "f findings", "h hot lines", "t tune", "s sort", "w whole run", "space pause"]
 
     def action_next_loader(self, by: int) -> None:

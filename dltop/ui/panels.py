@@ -153,11 +153,15 @@ class StacksPage(ScrollingPage):
         self.redraw()
 
     def _taken(self, request: int, dumps: list[ProcessDump] | DltopError) -> None:
-        if request == self._request:
-            self._dumps, self._status = (
-                ([], str(dumps)) if isinstance(dumps, DltopError) else (dumps, time.strftime("taken at %H:%M:%S"))
-            )
-            self.monitor.redraw()
+        if request != self._request:
+            return
+        if isinstance(dumps, DltopError):
+            self._dumps, self._status = [], str(dumps)
+        elif self.monitor.replaying:
+            self._dumps, self._status = dumps, "as recorded at the last hang"
+        else:
+            self._dumps, self._status = dumps, time.strftime("taken at %H:%M:%S")
+        self.monitor.redraw()
 
     def action_native(self) -> None:
         self._native = not self._native

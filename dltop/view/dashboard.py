@@ -14,7 +14,7 @@ from dltop.view.verdict import heading, verdict
 from dltop.view.workers import text_or_dash
 
 ROOMY_HEIGHT = 32
-LOWEST_PLOT, PRINTED_PLOT, TALLEST_PLOT = 2, 3, 12
+LOWEST_PLOT, PRINTED_PLOT, TALLEST_PLOT = 2, 3, 40
 
 
 class Choices(NamedTuple):

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from dltop.model import units
 from dltop.model.snapshot import Finding, HotLine, Loader, Rank, Snapshot
 from dltop.view import plots
 from dltop.view.lines import STATE_STYLES, Line, rule, wrapped
 from dltop.view.verdict import subject
-
-
-def time_of_day(moment: float) -> str:
-    with suppress(OverflowError, OSError, ValueError):
-        return time.strftime("%H:%M:%S", time.localtime(moment))
-    return units.DASH
 
 
 def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int) -> list[Line]:
@@ -31,13 +23,13 @@ def findings(snapshot: Snapshot, width: int) -> list[Line]:
     lines = [rule("Findings", width)]
     since = {episode.finding: episode.first_at for episode in snapshot.earlier}
     for finding in snapshot.findings:
-        lines += _finding(finding, f"since {time_of_day(since[finding])}" if finding in since else "", snapshot, width)
+        lines += _finding(finding, f"since {units.moment(since[finding])}" if finding in since else "", snapshot, width)
     if not snapshot.findings:
         lines.append([(" None now.", "dim")])
     if past := [episode for episode in reversed(snapshot.earlier) if episode.finding not in snapshot.findings]:
         lines.append(rule("Earlier in the run", width))
         for episode in past:
-            when = " to ".join(dict.fromkeys(map(time_of_day, episode[:2])))
+            when = " to ".join(dict.fromkeys(map(units.moment, episode[:2])))
             lines += _finding(episode.finding, when, snapshot, width)
     if notes := list(
         dict.fromkeys(note for rank in snapshot.ranks for note in (*rank.notes, rank.stack_problem) if note)

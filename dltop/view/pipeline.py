@@ -125,7 +125,7 @@ def _used_of(used: float | None, total: float | None) -> str:
 def _machine(rank: Rank, width: int) -> list[Line]:
     cpu, memory, gpu = rank.cpu, rank.memory, rank.gpu
     used = units.DASH if cpu.used is None else f"{cpu.used:.1f}"
-    host = f"CPU {used}/{units.DASH if cpu.usable is None else f'{cpu.usable:.3g}'} cores"
+    host = f"job CPU {used}/{units.DASH if cpu.usable is None else f'{cpu.usable:.3g}'} cores"
     host += (
         f"  memory {_used_of(memory.used_bytes, memory.limit_bytes)}  shm "
         f"{_used_of(memory.shm_used_bytes, memory.shm_total_bytes)}"

@@ -116,18 +116,16 @@ def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int |
         advised = _cut(wrapped(fix, width), most_lines - len(said), width)
     first = said[0][0][0][indent:] if said else ""
     style = f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"
+    rest: list[Line] = [[(text, "bold") for text, _ in line] for line in said[1:]]
+    return [[(label, style), (" " + first, "bold")], *rest, *advised, *_lost_hosts(snapshot, width)]
+
+
+def _lost_hosts(snapshot: Snapshot, width: int) -> list[Line]:
     lost = [host for host in snapshot.hosts if host.status == "lost"]
-    trouble = (
-        [[(clipped(f" LOST {', '.join(h.name for h in lost)}: {lost[0].problem}. Reconnecting.", width), "bad")]]
-        if lost
-        else []
-    )
-    return [
-        [(label, style), (" " + first, "bold")],
-        *([(text, "bold") for text, _ in line] for line in said[1:]),
-        *advised,
-        *trouble,
-    ]
+    if not lost:
+        return []
+    names = ", ".join(host.name for host in lost)
+    return [[(clipped(f" LOST {names}: {lost[0].problem}. Reconnecting.", width), "bad")]]
 
 
 def _cut(lines: list[Line], count: int, width: int) -> list[Line]:

@@ -49,6 +49,14 @@ def test_a_starved_job_has_the_right_wait_share(start, name):
         assert loader.workers[0].fetch_ms.p50 == pytest.approx(100, rel=0.1) and loader.queue.capacity == 2
 
 
+@pytest.mark.parametrize("name", LOADERS + WATCHED)
+def test_a_hang_is_named(start, name):
+    with start(script("stacks.py", name, 0.002, 200)) as feed:
+        finding = diagnosed(feed, "worker-blocked", 120, function="load" if name in LOADERS else None)
+        assert len(feed.latest.findings) == 1
+    assert finding.summary.startswith("worker 0" if name in LOADERS else "the source")
+
+
 @pytest.mark.parametrize(
     "command",
     [

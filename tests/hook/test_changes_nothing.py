@@ -11,6 +11,27 @@ def test_a_seeded_job_sees_the_same_with_and_without_the_hook(part):
     assert all(worker["batches"] for worker in loaders[0]["workers"] + loaders[-1]["workers"][:1])
 
 
+@pytest.mark.parametrize("arguments", [[], ["with its own fetch"]])
+def test_a_job_with_unusual_habits_sees_the_same(arguments):
+    plain, hooked = (run(script("habits.py", *arguments), env={"DLTOP": switch}) for switch in "01")
+    assert hooked.stdout == plain.stdout
+    assert "recording is off" not in hooked.stderr
+    assert dltop_json("report")["ranks"][0]["loaders"][0]["batches"] == 3
+
+
+def test_watching_a_class_of_the_scripts_own_does_not_put_off_its_finalisers():
+    code = """
+import dltop
+class Rows:
+    def __iter__(self): return iter(range(3))
+class Log:
+    def __del__(self): print("flushed")
+log = Log()
+list(dltop.watch(Rows()))
+"""
+    assert python(code).stdout == "flushed\n"
+
+
 def test_instrument_imports_only_the_standard_library():
     code = """
 import sys
@@ -27,13 +48,15 @@ print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdli
     ]
 
 
-def test_what_a_signal_handler_raises_inside_the_hook_reaches_the_job():
-    code = """
+@pytest.mark.parametrize("first", ["del arguments", "signal.signal(signal.SIGALRM, signal.SIG_DFL)"])
+def test_what_a_signal_handler_raises_inside_the_hook_reaches_the_job(first):
+    code = f"""
 import signal, sys
 from torch.utils.data import DataLoader
 from dltop.hook.loop_tap import LoopTap
 
 def on_alarm(*arguments):
+    {first}
     raise TimeoutError
 
 def fire_inside(frame, event, argument):

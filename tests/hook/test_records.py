@@ -159,6 +159,7 @@ print(state() == before[0], descriptors() <= before[1])
             marks=pytest.mark.skipif(TORCH < (2, 1), reason="Subset passes batches on from torch 2.1"),
         ),
         ("DataLoader(Stream(), 4, num_workers=1)", None, "item 9"),
+        ("forgiving(DataLoader(Flawed(), 4))", None, "item 9"),
     ],
 )
 def test_the_sample_in_flight_is_named(spawn, loader, sample, text):
@@ -173,6 +174,16 @@ class Stream(IterableDataset):
     def __iter__(self):
         yield from range(9)
         read_pipe(9)
+class Flawed(IterableDataset):
+    def __iter__(self):
+        return map(lambda number: read_pipe(9) if number == 9 else 1 / (number - 5), range(99))
+def forgiving(loader):
+    batches = iter(loader)
+    while True:
+        try:
+            yield next(batches)
+        except ZeroDivisionError:
+            pass
 train({loader})
 """
     child = spawn([sys.executable, "-c", PRELUDE + code])

@@ -344,6 +344,13 @@ def steady(workers="2", batches="1000000"):
     train(DataLoader(Samples(length=4 * int(batches)), 4, num_workers=int(workers)), epochs=1)
 
 
+def jumping_clock():
+    real, jumps = time.time_ns, itertools.cycle([10**14, -(10**14)])
+    time.time_ns = lambda: real() + next(jumps)
+    time.time = lambda: time.time_ns() / 1e9
+    steady()
+
+
 def flat_out():
     train(DataLoader(Samples(), 4, num_workers=2, collate_fn=list), lambda batch: None)
 

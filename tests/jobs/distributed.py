@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 def work(rank, fault, store=None):
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     place = {"init_method": f"file://{store}/store", "rank": rank, "world_size": 2} if store else {}
     # After a restart gloo would try the old addresses; after a kill it would tell, where NCCL does not.
     in_step = fault not in ("restart", "killed")

@@ -60,4 +60,21 @@ def install_pinning(seconds):
     accelerator.current_accelerator = lambda *args, **kwargs: torch.device("cuda")
     accelerator.current_device_index = lambda: 0
     accelerator.set_device_index = lambda number: None
-    torch.Tensor.pin_memory = lambda tensor, *args: (time.sleep(seconds), tensor.clone())[1]
+
+    def pin_memory(tensor, *args):
+        time.sleep(seconds)
+        pinned = tensor.clone()
+        pinned.is_pinned = lambda: True
+        return pinned
+
+    torch.Tensor.pin_memory = pin_memory
+
+
+def install_copying(pinned_s, pageable_s):
+    def to(tensor, target, non_blocking):
+        launch(pinned_s if tensor.is_pinned() else pageable_s)
+        return tensor
+
+    torch.cuda.is_available = lambda: True
+    torch.cuda.synchronize = lambda target: synchronize()
+    torch.Tensor.to, torch.Tensor.is_pinned = to, lambda tensor: False

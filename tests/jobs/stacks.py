@@ -1,9 +1,10 @@
-"""Real frameworks at a known pace: `stacks.py NAME SAMPLE_S`. A batch is 4 samples, and a step 50 ms."""
+"""Real frameworks at a known pace: `stacks.py NAME SAMPLE_S [HANG_AFTER]`. A batch is 4 samples, and a step 50 ms."""
 
 import itertools
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from io import BytesIO
 
@@ -14,10 +15,13 @@ import dltop
 
 BATCH, STEP_S = 4, 0.05
 name, SAMPLE_S = sys.argv[1], float(sys.argv[2])
+HANG_AFTER, loaded = int(sys.argv[3]) if sys.argv[3:] else None, itertools.count()
 
 
 def load(sample=None):
     time.sleep(SAMPLE_S)
+    if HANG_AFTER and next(loaded) >= HANG_AFTER:
+        threading.Event().wait()
     return {"features": torch.ones(3)}
 
 
@@ -136,10 +140,9 @@ def tensorflow():
 def ray():
     import ray
 
-    delay_s = SAMPLE_S * BATCH
     ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
     rows = ray.data.range(20_000, override_num_blocks=10).iter_torch_batches(
-        batch_size=BATCH, prefetch_batches=1, collate_fn=lambda batch: (time.sleep(delay_s), torch.ones(3))[1]
+        batch_size=BATCH, prefetch_batches=1, collate_fn=lambda batch: [load() for _ in range(BATCH)].pop()
     )
     loop(dltop.watch(rows, name="ray"))
 

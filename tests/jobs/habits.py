@@ -1,0 +1,155 @@
+"""Unusual things that real scripts do. Each prints what it saw, which must not depend on the hook."""
+
+import asyncio
+import copy
+import dataclasses
+import gc
+import operator
+import random
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Subset, _utils
+
+import dltop
+
+HABITS = []
+habit = HABITS.append
+
+
+class Rows:
+    augment = True
+
+    def __iter__(self):
+        return iter(range(3))
+
+
+@habit
+def copies_a_watched_source():
+    train = dltop.watch(Rows())
+    held_out = copy.copy(train)
+    held_out.augment = False
+    return train.augment, list(held_out)
+
+
+@habit
+def computes_with_watched_sources():
+    numbers = [1, 2]
+    watched = dltop.watch(numbers)
+    watched += [3]
+    hint = operator.length_hint(iter(watched))
+    return (
+        str(dltop.watch("text")),
+        numbers,
+        watched * 2,
+        watched + dltop.watch([4]),
+        hint,
+        (dltop.watch(np.arange(2)) != 1).tolist(),
+    )
+
+
+@habit
+def hands_a_watched_tensor_to_c():
+    watched = dltop.watch(torch.arange(4.0))
+    return torch.as_tensor(watched).sum().item(), [row.item() for row in watched]
+
+
+@habit
+def watches_an_async_source():
+    async def rows():
+        yield 1
+
+    async def gather():
+        return [row async for row in dltop.watch(rows())]
+
+    return asyncio.run(gather())
+
+
+@habit
+def raises_a_frozen_exception():
+    @dataclasses.dataclass(frozen=True)
+    class BadSample(Exception):
+        index: int
+
+    def fail(index):
+        raise BadSample(0)
+
+    caught = []
+    for source in (DataLoader(range(1), collate_fn=fail), dltop.watch(map(fail, range(1)))):
+        try:
+            list(source)
+        except BadSample as error:
+            caught.append(error.index)
+    return caught
+
+
+@habit
+def draws_batch_sizes_in_a_property():
+    class Batches:
+        batch_size = property(lambda self: random.randint(1, 9))
+
+        def __iter__(self):
+            return (list(range(self.batch_size)) for _ in range(5))
+
+    random.seed(0)
+    return list(DataLoader(range(9), batch_sampler=Batches(), collate_fn=len))
+
+
+class Columns:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index
+
+    def __getitems__(self, indices):
+        return np.arange(4)[indices].tolist()
+
+
+@habit
+def loads_through_a_weak_proxy():
+    columns = Columns()
+    return list(DataLoader(weakref.proxy(columns), 2, collate_fn=list))
+
+
+@habit
+def replaces_subsets_getitems():
+    Subset.__getitems__ = lambda self, indices: np.array(self.indices)[indices].tolist()
+    return list(DataLoader(Subset(range(9), [5, 6, 7, 8]), 2, collate_fn=list))
+
+
+@habit
+def has_finalisers_bound_to_its_thread():
+    class Cycle:
+        def __del__(self):
+            threads.add(threading.get_ident())
+
+    threads = set()
+    for _ in dltop.watch(range(4)):
+        gc.collect()
+        time.sleep(0.6)  # a tick of the hook's thread goes by, with the collector's count low
+        garbage, kept = Cycle(), []
+        garbage.itself = garbage
+        del garbage
+        while gc.get_count()[0] < gc.get_threshold()[0] - 2:
+            kept.append(Rows())
+        time.sleep(0.6)  # and another, with the count on the brink
+    gc.collect()
+    return threads == {threading.get_ident()}
+
+
+def replaced_fetch(self, indices):
+    return [self.dataset[indices[at]] for at in range(len(indices))]
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        _utils.fetch._MapDatasetFetcher.fetch = replaced_fetch
+    dltop.instrument()
+    print(list(DataLoader(range(6), 2, collate_fn=list)))
+    for each in [] if sys.argv[1:] else HABITS:
+        print(each.__name__, each())
