@@ -102,7 +102,6 @@ def test_dump_puts_the_stalled_worker_first_and_groups_its_idle_peers(job):
     child = job("pipe_hang", 3)
     with watching(child.pid) as feed:
         diagnosed(feed, "worker-blocked")
-    assert "stalled now" in dltop("tune", "--pid", child.pid).stdout
     text = dltop("dump", "--pid", child.pid).stdout
     assert "STALLED worker 1" in text.splitlines()[0] and "sample 77" in text.splitlines()[0]
     assert "os.read(os.pipe()[0], 1)" in text and "2 processes with the same stack" in text

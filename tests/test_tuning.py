@@ -14,6 +14,7 @@ from harness import (
     HOOKED,
     JOBS,
     after_batches,
+    chief,
     dltop,
     dltop_json,
     has_ended,
@@ -21,6 +22,7 @@ from harness import (
     refusal,
     run,
     script,
+    snapshot_where,
     until,
     watching,
 )
@@ -89,8 +91,11 @@ def test_a_finished_run_without_workers_predicts_a_rerun_with_them():
 def test_it_says_when_fewer_workers_would_do_and_when_it_cannot_tell(job):
     child = job("steady", 4)
     with watching(child.pid) as feed:
-        after_batches(feed, 150)
-    assert "Fewer workers would do" in dltop("tune", "--pid", child.pid).stdout
+        worker = chief(after_batches(feed, 150)).workers[0]
+        assert "Fewer workers would do" in dltop("tune", "--pid", child.pid).stdout
+        psutil.Process(worker.pid).suspend()
+        snapshot_where(feed, lambda s: chief(s).waiting and chief(s).for_s > chief(s).stall_after_s)
+    assert "stalled now" in dltop("tune", "--pid", child.pid).stdout
     assert "the job has Samples" in refusal("tune", "--pid", child.pid, "--loader", "val")
     assert "no batch timings" in refusal("tune", "--pid", job("steady", hooked=False).pid)
     short = python("import os, torch; list(torch.utils.data.DataLoader(range(5))); print(os.getpid())")
