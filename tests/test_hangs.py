@@ -31,6 +31,7 @@ def test_a_blocked_worker_is_named_with_its_sample_line_and_peer(job, hooked, me
         (["spin"], "worker-spinning", 1, "retry"),
         (["pipe_hang", 0], "worker-blocked", None, "read_pipe"),
         (["subset_hang"], "worker-blocked", 0, "read_pipe"),
+        (["unbatched_hang"], "worker-blocked", 1, "read_pipe"),
         (["gil_hang"], "worker-blocked", 1, "hold_the_gil"),
     ],
 )

@@ -13,7 +13,7 @@ def memory_cgroup(mebibytes):
 @pytest.mark.slow
 def test_copy_on_read(job, hooked):
     with watching(job("python_objects", hooked=hooked).pid) as feed:
-        assert "RSS stays flat" in diagnosed(feed, "copy-on-read", 90).summary
+        assert "from copied pages" in diagnosed(feed, "copy-on-read", 90).summary
 
 
 @pytest.mark.slow

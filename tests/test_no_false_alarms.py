@@ -13,6 +13,7 @@ JOBS = [
     "long_steps",
     "validating",
     "warming_cache",
+    "mapped_tokens",
     "slow_first_batch",
     "background_thread",
 ]

@@ -69,7 +69,7 @@ CASES = {
     ],
     "input-wait": [rank(starved({"busy_fraction": 0.2}))],
     "rank-straggler": [peer(0), peer(1, starved())],
-    "copy-on-read": [rank(loader(each={"uss_trend": GROWING, "rss_trend": FLAT}))],
+    "copy-on-read": [rank(loader(each={"uss_trend": GROWING, "copy_trend": GROWING, "rss_trend": FLAT}))],
     "worker-leak": [rank(loader(each={"uss_trend": GROWING, "rss_trend": GROWING}), memory={"used_bytes": 63 * GIB})],
     "batches-retained": [rank(memory={"shared_tensor_trend": Trend(10, 300, 30, True), "shared_tensors": 300})],
     "memory-pressure": [rank(memory={"used_bytes": 63 * GIB})],
@@ -118,6 +118,7 @@ SOUND = {
     "a silence that this job has had before": [rank(main=SILENT, longest_quiet_s=15.0)],
     "a slow fetch that nobody waits for": [rank(stuck("blocked")._replace(phase="outside"))],
     "an error that the job got over": [rank(loader(failure=Failure("error", 40, batches_since=300)))],
+    "the pages of a mapped file": [rank(loader(each={"uss_trend": GROWING, "copy_trend": FLAT, "rss_trend": FLAT}))],
     "growth that is still young": [rank(loader(each={"rss_trend": GROWING._replace(span_s=20)}))],
     "a barrier while rank 0 checkpoints": [peer(0, main={"for_s": 60.0}), peer(1, main=IN_COLLECTIVE)],
     "a rank that has joined while another trains on": [

@@ -39,6 +39,14 @@ def test_too_few_workers_comes_with_a_predicted_setting(job, workers):
     assert snapshot.ranks[0].hot_lines[0].frame.source == "time.sleep(0.02)"
 
 
+@alone
+@pytest.mark.slow
+def test_a_workers_subprocesses_count_as_its_cpu(job):
+    with watching(job("subprocess_bound").pid) as feed:
+        diagnosed(feed, "cpu-saturated", function="transcode")
+        assert feed.tune(feed.latest.ranks[0], None).gain < 1.25
+
+
 def test_a_rare_slow_sample_is_named(job):
     with watching(job("long_clip").pid) as feed:
         finding = diagnosed(feed, "slow-sample")

@@ -11,7 +11,6 @@ MIB = 1 << 20
 LEAK_SPAN_S, COPY_SPAN_S, RETAINED_SPAN_S = 30.0, 16.0, 20.0
 LEAK_GROWTH, COPY_GROWTH, RETAINED_GROWTH = 24 * MIB, 32 * MIB, 48
 MIN_BYTES_PER_S = 32 << 10
-FLAT_RSS_SHARE = 0.25  # of the growth in private memory
 FULL_SHARE, SHM_FULL_SHARE = 0.93, 0.85
 SWAPPING_BYTES_PER_S = MIB
 
@@ -45,24 +44,23 @@ def _subject(workers: list[Worker]) -> str:
 
 
 def copy_on_read(rank: Rank, loader: Loader) -> Finding | None:
+    """Private memory alone is no evidence: a cache, and the pages of a mapped file, add to it too."""
     workers = [
         worker
         for worker in loader.workers
-        if worker.uss_trend
-        and worker.rss_trend
-        and _growing(worker.uss_trend, COPY_SPAN_S, COPY_GROWTH)
-        and worker.rss_trend.per_s < FLAT_RSS_SHARE * worker.uss_trend.per_s
+        if all(_growing(trend, COPY_SPAN_S, COPY_GROWTH) for trend in (worker.uss_trend, worker.copy_trend))
     ]
     if not workers:
         return None
-    rate = sum(worker.uss_trend.per_s for worker in workers if worker.uss_trend)
-    shared = sum(max(0, (worker.rss_bytes or 0) - (worker.uss_bytes or 0)) for worker in workers)
+    rate = sum(worker.copy_trend.per_s for worker in workers if worker.copy_trend)
+    shared = sum(worker.inherited_bytes or 0 for worker in workers)
     room = (rank.memory.limit_bytes or 0) - (rank.memory.used_bytes or 0)
     # Copying ends when nothing is shared any more, which may be well short of the limit.
     outlook = (
         _time_left(rank, rate) if shared >= room else f"; up to {units.size(shared)} more can be copied, which fits"
     )
-    summary = f"the private memory of {_subject(workers)} grows by {units.size(rate)}/s while RSS stays flat{outlook}"
+    growth = f"the private memory of {_subject(workers)} grows by {units.size(rate)}/s"
+    summary = f"{growth} from copied pages, which RSS does not show{outlook}"
     fix = (
         "Reading Python objects after fork copies their pages. "
         "Keep the dataset's lists and dicts in NumPy or Arrow arrays."

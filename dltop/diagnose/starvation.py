@@ -75,7 +75,10 @@ def hot_frame(rank: Rank) -> Frame | None:
 def hot_code(rank: Rank, otherwise: str) -> str:
     frame = hot_frame(rank)
     line = next((line for line in rank.hot_lines if line.frame == frame), None)
-    return otherwise if line is None else line.calling or line.frame.function
+    if line is None:
+        return otherwise
+    # A transform's method names it well; a bare `run` or `load` does not.
+    return line.calling if line.calling and "." in line.calling else line.frame.function
 
 
 def predicted(loader: Loader) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import resource
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -40,6 +41,11 @@ FETCHES_OFFSET, FETCH_BYTES, pack_fetch = _RING.offset, _RING.entry.size, _RING.
 
 # Nested Subsets pass a plain list inwards, so the innermost one picks up the marker from here.
 nested = threading.local()
+
+
+def _cpu_with_children_ns() -> int:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return process_time_ns() + int((children.ru_utime + children.ru_stime) * 1e9)
 
 
 class TimedCollate:
@@ -96,7 +102,7 @@ class FetchTap:
 
     def begin_counting_cpu(self) -> None:
         """In a worker, where handing a batch over costs far more than looking closer at it."""
-        self._process_cpu, self._cheap_ns = process_time_ns(), 0
+        self._process_cpu, self._cheap_ns = _cpu_with_children_ns(), 0
 
     @contained
     def begin(self, fetcher: Any, index: Any, may_mark: bool) -> Any:
@@ -252,7 +258,7 @@ class FetchTap:
             elif slowest != UNKNOWN and slowest_ns > words[layout.SLOWEST_WORD]:
                 self._rank_slowest(slowest, slowest_ns)
         if self._process_cpu:
-            before, self._process_cpu = self._process_cpu, process_time_ns()
+            before, self._process_cpu = self._process_cpu, _cpu_with_children_ns()
             process_cpu = self._process_cpu - before
         if took > min(SIZE_EVERY_BATCH_NS, CHEAP_BATCH_NS + CHEAP_SAMPLE_NS * self._samples):
             # One hiccup should not slow cheap samples for long, but a real outlier will be back.

@@ -62,4 +62,4 @@ class Family:
         parent = procfs.stat(stat.parent) if stat.parent != self.main.pid else None
         if self.main.pid not in (stat.parent, parent and parent.parent):  # a fork server stands between
             return None
-        return Vitals(stat, self._probes)
+        return Vitals(stat, self._probes, with_children=True)  # a decoder that it runs is part of its fetching

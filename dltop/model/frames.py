@@ -105,7 +105,8 @@ def doing(stack: Sequence[SpyFrame]) -> Doing:
     inner = frames[: fetcher[0]][::-1]
     if inner and "/data/_utils/collate.py" in inner[0].file:
         return Doing("collating", worker, task)
-    sample = dict(frames[fetcher[0]].numbers).get("idx")
+    numbers = dict(frames[fetcher[0]].numbers)
+    sample = numbers.get("idx", numbers.get("possibly_batched_index"))  # the second is a number if nothing is batched
     if inner and inner[0].file.endswith("/torch/utils/data/dataset.py"):  # a Subset: look past it
         sample = next((dict(f.numbers).get("index") for f in inner if not _LOADER.search(f.file)), None)
     return Doing("fetching", worker, task, sample)

@@ -60,6 +60,7 @@ class Worker(NamedTuple):
     thread: str | None = None
     pss_bytes: int | None = None
     swap_bytes: int | None = None
+    inherited_bytes: int | None = None  # written pages that it still shares with its parent
     read_bytes_per_s: float | None = None
     write_bytes_per_s: float | None = None
     disk_bytes_per_s: float | None = None
@@ -79,6 +80,7 @@ class Worker(NamedTuple):
     in_collective: bool = False
     rss_trend: Trend | None = None
     uss_trend: Trend | None = None
+    copy_trend: Trend | None = None  # the fall of `inherited_bytes`
     exit_code: int | None = None
 
     @property

@@ -25,13 +25,14 @@ SOCKET_MODULES = ("socket.py", "ssl.py")
 class Vitals:
     """Tied to a PID and a start time, so that a reused PID reads as an ended process."""
 
-    def __init__(self, stat: procfs.Stat, probes: Probes) -> None:
+    def __init__(self, stat: procfs.Stat, probes: Probes, with_children: bool = False) -> None:
         self.pid, self.stat = stat.pid, stat
+        self._with_children = with_children
         self.thread = stat.pid
         self.alive = True
         self.exit_code: int | None = None
         self.rss: int | None = None
-        self.rss_growth, self._uss_growth = Growth(), Growth()
+        self.rss_growth, self._uss_growth, self._copying = Growth(), Growth(), Growth()
         self._probes = probes
         self._rates = Rate(RATE_WINDOW_S)
         self._ran: float | None = None
@@ -59,7 +60,8 @@ class Vitals:
         if self._first and self.age_s < RATE_WINDOW_S and self.thread == self.pid:
             self._rates.add(now - self.age_s, (0, 0, 0, 0, 0))  # workers of short epochs get a rate too
         self._first = False
-        self._rates.add(now, (stat.cpu_s, schedule and sum(schedule), *transferred))
+        cpu_s = stat.cpu_s + stat.reaped_cpu_s * self._with_children
+        self._rates.add(now, (cpu_s, schedule and sum(schedule), *transferred))
         ran = schedule[0] if schedule else stat.cpu_s
         if ran != self._ran:
             self._ran, self._ran_at = ran, now
@@ -94,9 +96,10 @@ class Vitals:
         reading = self._probes.memory.reading(
             key, partial(process.private_memory, self.pid), SETTLED_EVERY_S if settled else GROWING_EVERY_S
         )
-        uss = pss = swap = None
+        uss = pss = swap = inherited = None
         if reading and reading.value:
-            uss, pss, swap = reading.value
+            uss, pss, swap, inherited = reading.value
+            self._copying.add(reading.at, -reading.value.inherited)
             self._uss_growth.add(reading.at, reading.value.uss)
         rate, cores = self._rates.per_s, self.cores
         runnable = rate(RUNNABLE)
@@ -110,11 +113,13 @@ class Vitals:
             "uss_bytes": uss,
             "pss_bytes": pss,
             "swap_bytes": swap,
+            "inherited_bytes": inherited,
             "threads": self.stat.threads,
             "quiet_s": self.quiet_s,
             "idle_s": None if cores is None else self._now - self._worked_at,
             "rss_trend": self.rss_growth.trend,
             "uss_trend": self._uss_growth.trend,
+            "copy_trend": self._copying.trend,
         }
 
     def blocked_on(self, since: float, stack: tuple[Frame, ...], thread: int | None = None) -> BlockedOn | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import resource
+from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import psutil
 
 from dltop.probes import procfs
 
+_SMAPS = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"  # the first came with Linux 4.14
+_SIZE = re.compile(rb"^(\w+): +(\d+) kB$", re.MULTILINE)
 _TORCH_SEGMENT = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) .* /dev/shm/torch_", re.MULTILINE)
 
 
@@ -19,13 +22,16 @@ class Private(NamedTuple):
     uss: int
     pss: int
     swap: int
+    inherited: int  # written pages that it still shares, mostly with the parent that forked it
 
 
 def private_memory(pid: int) -> Private | None:
-    with suppress(psutil.Error, OSError):
-        memory = psutil.Process(pid).memory_full_info()
-        return Private(memory.uss, memory.pss, memory.swap) if memory.rss else None
-    return None
+    """psutil leaves out Shared_Dirty, without which a mapped file's pages look like copies."""
+    sizes: Counter[bytes] = Counter()
+    for name, kibibytes in _SIZE.findall(_whole(pid, _SMAPS)):
+        sizes[name] += int(kibibytes) << 10
+    uss = sizes[b"Private_Clean"] + sizes[b"Private_Dirty"] + sizes[b"Private_Hugetlb"]
+    return Private(uss, sizes[b"Pss"], sizes[b"Swap"], sizes[b"Shared_Dirty"]) if sizes[b"Rss"] else None
 
 
 def command_line(pid: int) -> list[str]:
@@ -40,19 +46,19 @@ def environment(pid: int) -> dict[str, str]:
     return {}
 
 
-def _maps(pid: int) -> bytes:
-    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-        return maps.read()
+def _whole(pid: int, name: str) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
     return b""
 
 
 def is_python(pid: int) -> bool:
     executable = os.path.basename(procfs.link(f"/proc/{pid}/exe"))
-    return executable.startswith("python") or b"/libpython3" in _maps(pid)
+    return executable.startswith("python") or b"/libpython3" in _whole(pid, "maps")
 
 
 def has_torch(pid: int) -> bool:
-    return b"/libtorch" in _maps(pid)
+    return b"/libtorch" in _whole(pid, "maps")
 
 
 class Holdings(NamedTuple):
@@ -64,7 +70,7 @@ class Holdings(NamedTuple):
 
 
 def holdings(pid: int) -> Holdings | None:
-    descriptors, maps = procfs.descriptors(pid), _maps(pid)
+    descriptors, maps = procfs.descriptors(pid), _whole(pid, "maps")
     if descriptors is None or not maps:
         return None
     limit = None

@@ -38,6 +38,7 @@ class Stat(NamedTuple):
     threads: int
     started_s: float  # since boot; with the PID, it identifies a process
     wait_status: int
+    reaped_cpu_s: float  # of the children that it has waited for
 
     @property
     def ended(self) -> bool:
@@ -58,6 +59,7 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
         int(fields[17]),
         int(fields[19]) / TICKS_PER_S,
         int(fields[49]) if len(fields) > 49 else 0,
+        (int(fields[13]) + int(fields[14])) / TICKS_PER_S,
     )
 
 

@@ -17,7 +17,7 @@ from dltop.probes import procfs
 TIMEOUT_S = 6
 PROFILE_S, PROFILE_RATE = 2, 25
 # Locals hold secrets, so only these integers, from torch's own frames, leave this module.
-TORCH_LOCALS = ("worker_id", "num_workers", "idx")
+TORCH_LOCALS = ("worker_id", "idx", "possibly_batched_index")
 
 
 class SpyFrame(NamedTuple):

@@ -171,7 +171,7 @@ class Fetch(NamedTuple):
     collating: int
     done: int
     thread_cpu_ns: int
-    process_cpu_ns: int
+    process_cpu_ns: int  # since the batch before, with the subprocesses that have ended
     samples: int
     size_bytes: int
     tensors: int

@@ -102,13 +102,20 @@ def measure(tracker: HookedLoader, loader: Loader) -> Workload:
         gil_free = blocked / (blocked + fmean(cpus)) if blocked > 0 else 0.0
         receive = receive._replace(blocked=receive.blocked * gil_free)
         receive_s = min(receive_s, max(guess, receive_s * gil_free))
+    side_cpu = max(0.0, fmean(side) - send) if side else 0.0
+    # A fetch that waits while its own threads or subprocesses compute needs a core for that time.
+    delegated = min(side_cpu, off_cpu * blocked_share)
+    delegated_share = delegated / off_cpu if off_cpu > 0 else 0.0
     return Workload(
-        fetches=tuple(Work(cpu, (wall - cpu) * blocked_share) for cpu, wall in zip(cpus, walls, strict=True)),
+        fetches=tuple(
+            Work(cpu + (wall - cpu) * delegated_share, (wall - cpu) * (blocked_share - delegated_share))
+            for cpu, wall in zip(cpus, walls, strict=True)
+        ),
         steps=steps,
         send_cpu=send,
         receive=receive,
         pin=pin_s + receive_s if pinned else 0.0,
-        worker_side_cpu=max(0.0, fmean(side) - send) if side else 0.0,
+        worker_side_cpu=side_cpu - delegated,
         main_side_cpu=main.side_cpu,
         usable_workers=_usable_workers(loader),
         **_epochs(tracker, len(loader.workers))._asdict(),

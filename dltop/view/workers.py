@@ -64,7 +64,7 @@ COLUMNS = (
         lambda s: s[1] if s else units.DASH,
         "index in the underlying dataset; #n is the nth item of a worker's stream",
     ),
-    Column("CPU%", 4, lambda w: w.cpu_percent, _whole, "of one core, over the last 3 s"),
+    Column("CPU%", 4, lambda w: w.cpu_percent, _whole, "of one core, over the last 3 s, with its ended subprocesses"),
     Column("RSS", 8, lambda w: w.rss_bytes, units.size, "resident memory, counting pages shared with other processes"),
     Column(
         "PRIVATE",

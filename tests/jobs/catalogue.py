@@ -7,7 +7,9 @@ import mmap
 import os
 import queue
 import socket
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -110,6 +112,10 @@ def unordered_hang():
 
 def subset_hang():
     train(DataLoader(Subset(Samples(read_pipe, only=CULPRIT), range(50, 5000)), 4, num_workers=2))
+
+
+def unbatched_hang():
+    train(torch.utils.data.DataLoader(Samples(read_pipe, only=CULPRIT), None, num_workers=2))
 
 
 def first_batch_lock():
@@ -221,6 +227,14 @@ def loop_on_a_thread():
 def cpu_bound(workers="0"):
     count = int(workers) or len(os.sched_getaffinity(0)) + 1
     train(DataLoader(Samples(augment), 4, num_workers=count), lambda batch: None)
+
+
+def transcode(index):
+    subprocess.run([sys.executable, "-ISc", "sum(range(10**6))"])
+
+
+def subprocess_bound():
+    train(DataLoader(Samples(transcode), 2, num_workers=len(os.sched_getaffinity(0)) + 1), lambda batch: None)
 
 
 def pinned_to_one_core():
@@ -401,6 +415,13 @@ def validating():
 def warming_cache():
     loader = DataLoader(Samples(lambda index: len(CACHE) < 1200 and remember(index)), 4, num_workers=2)
     train(loader)
+
+
+def mapped_tokens():
+    with tempfile.TemporaryFile() as file:
+        file.truncate(1 << 30)
+        rows = np.memmap(file, np.uint8, "r").reshape(-1, 1 << 16)
+        train(DataLoader(Samples(lambda index: rows[index].max(), len(rows)), 4, num_workers=1))
 
 
 class ShuffleBuffer(IterableDataset):
