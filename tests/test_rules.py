@@ -119,6 +119,7 @@ SOUND = {
     "a slow fetch that nobody waits for": [rank(stuck("blocked")._replace(phase="outside"))],
     "an error that the job got over": [rank(loader(failure=Failure("error", 40, batches_since=300)))],
     "the pages of a mapped file": [rank(loader(each={"uss_trend": GROWING, "copy_trend": FLAT, "rss_trend": FLAT}))],
+    "a jump at start-up, then a trickle": [rank(loader(each={"rss_trend": Trend(40 << 10, 200 * MIB, 40, True)}))],
     "growth that is still young": [rank(loader(each={"rss_trend": GROWING._replace(span_s=20)}))],
     "a barrier while rank 0 checkpoints": [peer(0, main={"for_s": 60.0}), peer(1, main=IN_COLLECTIVE)],
     "a rank that has joined while another trains on": [

@@ -16,13 +16,10 @@ SWAPPING_BYTES_PER_S = MIB
 
 
 def _growing(trend: Trend | None, span_s: float, growth: float, per_s: float = MIN_BYTES_PER_S) -> bool:
-    return (
-        trend is not None
-        and trend.steady
-        and trend.span_s >= span_s
-        and trend.growth >= growth
-        and trend.per_s >= per_s
-    )
+    if trend is None or not trend.steady or trend.span_s < span_s or trend.per_s < per_s:
+        return False
+    # A jump at start-up, with a trickle after it, is not enough: the present rate must account for half.
+    return trend.growth >= growth and trend.per_s * trend.span_s >= growth / 2
 
 
 def _time_left(rank: Rank, bytes_per_s: float) -> str:
