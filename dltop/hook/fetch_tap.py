@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import resource
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from math import log2
 from time import monotonic_ns, process_time_ns, thread_time_ns
 from typing import Any
 
 from dltop.hook import batch_size, frames, guard, samples
 from dltop.hook.guard import contained
+from dltop.hook.histogram import SHORT_NS, SHORT_WORDS, STEP_BITS, word_of
 from dltop.record import layout
 from dltop.record.documents import Incident
 from dltop.record.layout import (
-    BUCKETS_PER_OCTAVE,
     COLLATING,
     FETCH,
     FETCHING,
-    HISTOGRAM_WORD,
     IDLE,
     PHASE_BITS,
     UNKNOWN,
@@ -33,7 +32,10 @@ CHEAP_SAMPLE_NS, CHEAP_BATCH_NS = 20_000, 150_000
 TIMED_AT_FIRST, TIMED_AFTER_SLOW = 2, 64
 # Walking a batch to size it is worth it each time only when the batch took this long.
 SIZE_EVERY_BATCH_NS, SIZE_OTHERWISE_EVERY = 5_000_000, 32
+# The time on a sample matters only once it is long, so quick samples share one stamp.
+STAMP_EVERY_NS = 2_000_000
 
+_second = operator.itemgetter(1)
 STATE, SAMPLE, SAMPLE_BEGAN = FETCH.state, FETCH.sample, FETCH.sample_began
 FETCH_COUNT, EPOCH_DONE = FETCH.fetches, FETCH.epoch_done
 _RING = layout.FETCHES[layout.WORKER_LANE]
@@ -115,7 +117,7 @@ class FetchTap:
         self.began = now = monotonic_ns()
         words[STATE] = now << PHASE_BITS | FETCHING
         if plain:
-            return self._timed(index, index) if self._timed_left else self._marked(index) if len(index) > 1 else None
+            return self._timed(index) if self._timed_left else self._marked(index) if len(index) > 1 else None
         self._batched = fetcher.auto_collation
         self._plain = False
         if hasattr(fetcher, "dataset_iter"):
@@ -127,7 +129,7 @@ class FetchTap:
         if not self._batched:
             self.words[SAMPLE] = self._ordinal
         elif type(index) is list:
-            return _Sized(self._marks(index, itertools.count(self._ordinal)), len(index))
+            return _Sized(self._marks(index, range(self._ordinal, self._ordinal + len(index))), len(index))
         return None
 
     def _begin_indexed(self, dataset: Any, index: Any, may_mark: bool) -> Any:
@@ -154,38 +156,32 @@ class FetchTap:
         return marks(index, labels)
 
     def _marks(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
-        return self._timed(indices, labels) if self._timed_left else self._labelled(indices, labels)
+        """Yields each index once its label is marked."""
+        marks = self._timed(labels) if self._timed_left else self._marked(labels)
+        return marks if labels is indices else map(_second, zip(marks, indices, strict=False))
 
     # The generators below run inside the fetcher, beyond the guard, so they must not raise.
 
-    def _marked(self, indices: Iterable[Any]) -> Iterator[Any]:
+    def _marked(self, labels: Iterable[Any]) -> Iterator[Any]:
         words, sample = self.words, SAMPLE
-        for index in indices:
-            try:
-                words[sample] = index
-            except (TypeError, ValueError):
-                words[sample] = UNKNOWN
-            yield index
-
-    def _labelled(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
-        words, sample = self.words, SAMPLE
-        for index, label in zip(indices, labels, strict=False):
+        for label in labels:
             try:
                 words[sample] = label
             except (TypeError, ValueError):
                 words[sample] = UNKNOWN
-            yield index
+            yield label
 
-    def _timed(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
-        words, sample, sample_began, clock = self.words, SAMPLE, SAMPLE_BEGAN, monotonic_ns
-        longest, began = UNKNOWN, clock()
-        for index, label in zip(indices, labels, strict=False):
+    def _timed(self, labels: Iterable[Any]) -> Iterator[Any]:
+        words, sample, clock = self.words, SAMPLE, monotonic_ns
+        longest, began, stamp_due = UNKNOWN, clock(), 0
+        for label in labels:
             try:
                 words[sample] = label
             except (TypeError, ValueError):
                 words[sample] = UNKNOWN
-            words[sample_began] = began
-            yield index
+            if began > stamp_due:
+                words[SAMPLE_BEGAN], stamp_due = began, began + STAMP_EVERY_NS
+            yield label
             ended = clock()
             if ended - began > longest:
                 longest = ended - began
@@ -196,7 +192,7 @@ class FetchTap:
         keys = [samples.key_text(label).encode(errors="replace")[: layout.KEY_BYTES] for label in labels]
 
         def marks() -> Iterator[Any]:
-            for index, key in zip(self._timed(indices, itertools.count()), keys, strict=False):
+            for _, index, key in zip(self._timed(range(len(keys))), indices, keys, strict=False):
                 struct.pack_into(f"{layout.KEY_BYTES}s", self.region.raw, layout.KEY_OFFSET, key)
                 yield index
 
@@ -240,7 +236,7 @@ class FetchTap:
             thread_cpu, process_cpu, count, size, tensors, slowest, slowest_ns, number,
         )  # fmt: skip
         words[FETCH_COUNT] = number
-        words[HISTOGRAM_WORD + int(log2(took + 1) * BUCKETS_PER_OCTAVE)] += 1
+        words[SHORT_WORDS[took >> STEP_BITS] if took < SHORT_NS else word_of(took)] += 1
         self._ordinal += count
         words[EPOCH_DONE] += 1
         words[STATE] = now << PHASE_BITS | IDLE

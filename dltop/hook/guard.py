@@ -75,6 +75,7 @@ def contained(method: Entry) -> Entry:
                 stand_down(error)
         return None
 
+    entry.__code__ = entry.__code__.replace()  # the interpreter specialises a code object for one kind of `self`
     return cast(Entry, functools.wraps(method)(entry))
 
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import threading
 import weakref
-from math import log2
 from time import monotonic_ns, process_time_ns, thread_time_ns
 from typing import Any
 
 from dltop.hook import frames, gpu_gaps, guard
 from dltop.hook.guard import contained
+from dltop.hook.histogram import SHORT_NS, SHORT_WORDS, STEP_BITS, word_of
 from dltop.hook.run import Run
 from dltop.hook.slots import Slot
 from dltop.record import layout
 from dltop.record.documents import Incident
 from dltop.record.layout import (
     BATCHES,
-    BUCKETS_PER_OCTAVE,
-    HISTOGRAM_WORD,
     LOADER,
     OUTSIDE,
     PHASE_BITS,
@@ -99,7 +97,7 @@ class LoopTap:
             number, self.epoch, task, asked, now, outside_ns, sampler_ns, receive_ns, pin_ns, number,
         )  # fmt: skip
         words[BATCH_COUNT] = number
-        words[HISTOGRAM_WORD + int(log2(wait_ns + 1) * BUCKETS_PER_OCTAVE)] += 1
+        words[SHORT_WORDS[wait_ns >> STEP_BITS] if wait_ns < SHORT_NS else word_of(wait_ns)] += 1
         if wait_ns > self._longest_ns:
             self._longest_ns = words[LOADER.longest_wait_ns] = wait_ns
         if self._gaps or now >= self._tick_due:
