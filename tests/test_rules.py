@@ -200,6 +200,14 @@ def test_a_watched_wrapper_is_not_blamed_beside_the_loader_inside_it():
     assert [f.loader for f in judged(rank(wrapper, stuck("blocked"))).findings] == ["train"]
 
 
+def test_swapping_explains_a_starved_loop_unless_it_is_another_programs():
+    def codes(**each):
+        swapped = starved({"swap_bytes": GIB, **each})
+        return [finding.code for finding in judged(rank(swapped, memory={"swap_in_bytes_per_s": MIB})).findings]
+
+    assert (codes(disk_bytes_per_s=MIB), codes(disk_bytes_per_s=0)) == (["memory-pressure"], ["too-few-workers"])
+
+
 def test_a_leak_says_when_the_limit_is_reached():
     assert (
         "by 10 MiB/s; at this rate the cgroup's 64 GiB is full in 102 s"

@@ -12,7 +12,7 @@ LEAK_SPAN_S, COPY_SPAN_S, RETAINED_SPAN_S = 30.0, 16.0, 20.0
 LEAK_GROWTH, COPY_GROWTH, RETAINED_GROWTH = 24 * MIB, 32 * MIB, 48
 MIN_BYTES_PER_S = 32 << 10
 FULL_SHARE, SHM_FULL_SHARE = 0.93, 0.85
-SWAPPING_BYTES_PER_S = MIB
+SWAPPED_BYTES, SWAPPING_BYTES_PER_S = 16 * MIB, 256 << 10
 
 
 def _growing(trend: Trend | None, span_s: float, growth: float, per_s: float = MIN_BYTES_PER_S) -> bool:
@@ -114,14 +114,27 @@ def batches_retained(rank: Rank) -> Finding | None:
     return found("batches-retained", rank, None, summary, fix)
 
 
+def _workers(rank: Rank) -> list[Worker]:
+    return [worker for loader in rank.loaders for worker in loader.workers]
+
+
+def _swapped_bytes(rank: Rank) -> int:
+    return sum(process.swap_bytes or 0 for process in (rank.main, *_workers(rank)))
+
+
+def is_swapping(rank: Rank) -> bool:
+    """Swap-ins are counted for the whole machine, so the job must itself be reading from storage."""
+    reading = sum(process.disk_bytes_per_s or 0 for process in (rank.main, *_workers(rank)))
+    rate = min(reading, rank.memory.swap_in_bytes_per_s or 0)
+    return _swapped_bytes(rank) >= SWAPPED_BYTES and rate >= SWAPPING_BYTES_PER_S
+
+
 def memory_pressure(rank: Rank) -> Finding | None:
     memory = rank.memory
-    workers = [worker for loader in rank.loaders for worker in loader.workers]
-    swapped = sum(process.swap_bytes or 0 for process in (rank.main, *workers))
-    if swapped and (memory.swap_in_bytes_per_s or 0) >= SWAPPING_BYTES_PER_S:
+    if is_swapping(rank):
         summary = (
-            f"the job has {units.size(swapped)} in swap, "
-            f"and {units.size(memory.swap_in_bytes_per_s)}/s is being read back"
+            f"the job has {units.size(_swapped_bytes(rank))} in swap, "
+            f"and the machine reads {units.size(memory.swap_in_bytes_per_s)}/s back"
         )
     elif memory.limit_bytes and (memory.used_bytes or 0) >= FULL_SHARE * memory.limit_bytes:
         summary = (
@@ -129,7 +142,7 @@ def memory_pressure(rank: Rank) -> Finding | None:
         )
     else:
         return None
-    private = max((worker.uss_bytes or 0 for worker in workers), default=0)
+    private = max((worker.uss_bytes or 0 for worker in _workers(rank)), default=0)
     fewer = f"Lower num_workers (each has up to {units.size(private)} of its own), or get" if private else "Get"
     return found("memory-pressure", rank, None, summary, f"{fewer} more memory.")
 

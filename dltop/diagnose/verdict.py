@@ -11,6 +11,7 @@ from dltop.model.snapshot import Finding, Loader, Rank, Snapshot
 HEALTHY_AFTER_S = 2.0
 UNHOOKED_HEALTHY_AFTER_S = 3.0
 SUSPICIOUS_S = 2.0
+LOOKS_LIKE_SWAPPING = ("slow-storage", "too-few-workers", "input-wait")
 
 
 def _first(rules: Iterable[Callable[[Rank, Loader], Finding | None]], rank: Rank) -> list[Finding]:
@@ -38,8 +39,8 @@ def findings_of(rank: Rank) -> list[Finding]:
     if urgent := crashed or _first(hangs.LOADER_RULES, rank) or list(filter(None, [hangs.main_stalled(rank)])):
         return urgent + leaks
     slow = _first([slowness.root_cause], rank)
-    if any(f.code == "memory-pressure" for f in leaks):  # swapping looks like slow storage
-        slow = [finding for finding in slow if finding.code != "slow-storage"]
+    if memory.is_swapping(rank):
+        slow = [finding for finding in slow if finding.code not in LOOKS_LIKE_SWAPPING]
     chief = rank.chief_loader
     advice = [] if slow or leaks or chief is None else [rule(rank, chief) for rule in waste.LOADER_RULES]
     return [*slow, *leaks, *filter(None, advice)]
