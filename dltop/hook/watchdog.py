@@ -6,7 +6,6 @@ It is a raw thread with every signal blocked, so `threading` and signal delivery
 from __future__ import annotations
 
 import _thread
-import gc
 import os
 import signal
 import time
@@ -18,29 +17,13 @@ from dltop.record.layout import UNKNOWN, FetchWords, LoaderWords
 
 SECOND = 1_000_000_000
 PAGE = os.sysconf("SC_PAGE_SIZE")
-BALLAST, BALLAST_SLACK = 256, 16
 _sleep = time.sleep  # gevent may replace the module's
-
-
-class _Weight:
-    """An object that the collector counts: lists and tuples come from free lists, which it may not."""
-
-
-def _ballast() -> list[_Weight]:
-    """Dropping this lowers the collector's count, so that a tick's own objects do not set it off.
-
-    A collection would run the job's finalisers on this thread, which kills Tk and upsets sqlite.
-    """
-    room = gc.get_threshold()[0] - gc.get_count()[0] - BALLAST_SLACK
-    return [_Weight() for _ in range(min(BALLAST, room))]
 
 
 def start(switch: guard.Switch, period_s: float, tick: Callable[[], None]) -> None:
     def watch() -> None:
         while switch.on:
-            ballast = _ballast()
             _sleep(period_s)
-            del ballast
             tick()
 
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, ())

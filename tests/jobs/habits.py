@@ -3,12 +3,9 @@
 import asyncio
 import copy
 import dataclasses
-import gc
 import operator
 import random
 import sys
-import threading
-import time
 import weakref
 
 import numpy as np
@@ -120,26 +117,6 @@ def loads_through_a_weak_proxy():
 def replaces_subsets_getitems():
     Subset.__getitems__ = lambda self, indices: np.array(self.indices)[indices].tolist()
     return list(DataLoader(Subset(range(9), [5, 6, 7, 8]), 2, collate_fn=list))
-
-
-@habit
-def has_finalisers_bound_to_its_thread():
-    class Cycle:
-        def __del__(self):
-            threads.add(threading.get_ident())
-
-    threads = set()
-    for _ in dltop.watch(range(4)):
-        gc.collect()
-        time.sleep(0.6)  # a tick of the hook's thread goes by, with the collector's count low
-        garbage, kept = Cycle(), []
-        garbage.itself = garbage
-        del garbage
-        while gc.get_count()[0] < gc.get_threshold()[0] - 2:
-            kept.append(Rows())
-        time.sleep(0.6)  # and another, with the count on the brink
-    gc.collect()
-    return threads == {threading.get_ident()}
 
 
 def replaced_fetch(self, indices):
