@@ -25,6 +25,7 @@ from dltop.record.reader import OtherFormatError, RunFileError, RunReader
 MAX_ACTIVITY_PIDS = 16
 ACTIVITY_KEPT_S = 15.0
 MAIN_LOOK_CLOSER_S = 4.0
+ORPHANS_LEAVE_S = 15.0  # an idle worker looks for its parent every 5 s, and may be newer than the last scan
 CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)
 NO_HOOK_NOTE = (
     "No hook: `import dltop; dltop.instrument()` in the script would add queue fill, "
@@ -44,7 +45,7 @@ class LiveRank:
         self._unhooked = UnhookedLoader(probes, stall_after_s)
         self._helpers = Rate(5.0)
         self._activity: list[tuple[float, dict[int, waiting.Activity]]] = []
-        self._attached_at = time.monotonic()
+        self._attached_at = self._looked_at = time.monotonic()
         self._ended = False
         self._orphans: list[procfs.Stat] = []
         self.refresh(member, self._attached_at)
@@ -93,13 +94,14 @@ class LiveRank:
 
     def build(self, now: float, profile_from: float) -> Rank:
         if self._ended and self.last:
-            if self._orphans:
+            if self._orphans or now - self._looked_at < ORPHANS_LEAVE_S:
                 self.last = self.last._replace(outlived_by_workers=self._outlived_by_workers())
             return self.last
         family = self.family
         if self.recorded and (lane := self.recorded.training_lane) and lane.words.thread_id:
             family.main.follow_thread(family.thread(lane.words.thread_id))
         family.update(now)
+        self._looked_at = now
         self._ended = not family.main.alive
         if self._ended and self.recorded is None:
             self._open_what_it_left()
