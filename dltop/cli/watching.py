@@ -6,6 +6,7 @@ from argparse import Namespace
 from contextlib import closing
 
 from dltop.cli import console, sources
+from dltop.cli.loading import loading
 from dltop.diagnose.finding import CAUSES
 from dltop.errors import DltopError
 from dltop.export.data import json_line
@@ -55,7 +56,8 @@ def watch(options: Namespace) -> int:
             snapshot = settled(feed, for_leaks=_asks_about_leaks(options))
             print_snapshot(snapshot, options)
             return _status(snapshot, options)
-        from dltop.ui import app
+        with loading():
+            from dltop.ui import app
 
         return app.run(feed, options.interval, console.ascii_only(options))
 

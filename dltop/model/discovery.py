@@ -72,24 +72,19 @@ class Tree:
             return pid
         while stat.parent in self.table:
             stat = self.table[stat.parent]
-            if stat.name != WORKER_NAME and not self._is_fork_server(stat):
+            if stat.name != WORKER_NAME and not process.is_fork_server(stat):
                 return stat.pid
         return pid
 
     def _listed_as_worker(self, stat: Stat) -> bool:
         parent = self.table.get(stat.parent)
-        if parent and self._is_fork_server(parent):
+        if parent and process.is_fork_server(parent):
             parent = self.table.get(parent.parent)
         if parent and (path := run_file_of(parent.pid)):
             with suppress(RunFileError), closing(RunReader(path)) as reader:
                 reader.update()
                 return procfs.own_view_of(stat.pid) in {lane.words.pid for lane in reader.fetchers}
         return False
-
-    def _is_fork_server(self, stat: Stat) -> bool:
-        # The server's children keep its command line, so the server is the first to have it.
-        words = process.command_line(stat.pid)
-        return any("multiprocessing.forkserver" in w for w in words) and words != process.command_line(stat.parent)
 
     def members_under(self, root: int) -> list[Member]:
         family = [stat for stat in self.family(root) if not stat.ended]
@@ -173,6 +168,8 @@ def attach(pid: int) -> tuple[Stat, list[Member]]:
     """The process to keep looking under, and the members found there now."""
     tree = Tree()
     stat = tree.table.get(procfs.process_of(pid))
+    if stat is None and str(pid) in procfs.kernel_threads():
+        raise DltopError(f"PID {pid} is a thread of the kernel, not a Python process")
     if stat is None or stat.ended:
         raise DltopError(f"no process with PID {pid} is running; if it has ended, try `dltop report --pid {pid}`")
     root = tree.table[tree.trainer_of(stat.pid)]

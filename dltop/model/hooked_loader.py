@@ -9,7 +9,7 @@ from itertools import islice
 from dltop.model import frames, series, stalls
 from dltop.model.curve import SECOND, TIMELINE_S, Coverage, Curve
 from dltop.model.hooked_workers import PHASES, Moment, WorkerBuilder
-from dltop.model.paths import Columns, Joiner, Path, outliers_of, restarts_of
+from dltop.model.paths import Joiner, restarts_of
 from dltop.model.snapshot import (
     EpochCount,
     Failure,
@@ -23,6 +23,7 @@ from dltop.model.snapshot import (
     WholeRun,
     Worker,
 )
+from dltop.model.window import Ledger, Window
 from dltop.record import documents, layout
 from dltop.record.layout import PHASE_BITS, PHASE_MASK, Epoch
 from dltop.record.reader import FetchLane, LoaderLane
@@ -57,6 +58,7 @@ class HookedLoader:
         self.cores = cores  # that the job could use when it began
         self.fetch_lanes: list[FetchLane] = []
         self.joiner = Joiner()
+        self._ledger = Ledger()
         self._curve, self._ready, self._gpu_idle = Curve(), Coverage(), Coverage()
         self._workers = WorkerBuilder()
         self._skipped = self._gaps_skipped = -1
@@ -72,11 +74,10 @@ class HookedLoader:
         words, settings, now = self.lane.words, self.settings, at.now
         start = self._start(now, self._window_ns())
         long_start = self._start(now, LONG_WINDOW_NS)
-        recent = self._since(start, at_least=WINDOW_BATCHES)
+        recent = self._ledger.last(self._count_since(start))
         rate, wait_fraction = self._curve.between(start, now) if start < now else (None, None)
-        columns = Columns(recent)
-        waits, durations, per_batch = columns.waits, columns.durations, columns.fetch_mean("samples")
-        sized = columns if columns.fetch_mean("size_bytes") is not None else Columns(self._last_sized())
+        waits, durations, per_batch = recent.waits, recent.durations, recent.mean("samples")
+        batch_bytes, batch_tensors = self._batch_size(recent)
         run = self._whole_run(now)
         limit_s = self._stall_limit_s(run)
         workers = self._build_workers(at, start, limit_s)
@@ -102,10 +103,10 @@ class HookedLoader:
             long_wait_fraction=self._curve.between(long_start, now)[1] if long_start < now else None,
             samples_per_s=rate * per_batch if per_batch is not None and rate is not None else None,
             samples_per_batch=per_batch,
-            batch_bytes=sized.fetch_mean("size_bytes"),
-            batch_tensors=sized.fetch_mean("tensors"),
-            stage_ms=columns.stages,
-            fetch_cpu_fraction=columns.cpu_fraction,
+            batch_bytes=batch_bytes,
+            batch_tensors=batch_tensors,
+            stage_ms=recent.stages,
+            fetch_cpu_fraction=recent.cpu_fraction,
             gpu_idle=self._gpu(start),
             stall_after_s=at.stall_after_s or limit_s,
             wait_histogram=series.histogram_of(waits),
@@ -113,7 +114,7 @@ class HookedLoader:
             run=run,
             timeline=self._timeline(now),
             slowest_samples=self._slowest(),
-            outliers=outliers_of(recent) if (wait_fraction or 0) > 0.02 else None,
+            outliers=recent.outliers(self.joiner.paths) if (wait_fraction or 0) > 0.02 else None,
             restarts=self._restarts(long_start, now, durations[len(durations) // 2] if durations else 0),
             failure=failure_of(incident, now, words.batches) if incident else None,
             lost=self._lost(now),
@@ -125,6 +126,7 @@ class HookedLoader:
         joiner.update(lane.batches.fresh, self.fetch_lanes, words.epoch)
         self._curve.update(lane.ticks.fresh, self._present(now))
         fresh = joiner.fresh
+        self._ledger.add(fresh)
         pauses = [path.batch.outside_ns for path in fresh]
         if lane.epochs.entries:
             closed = list(lane.epochs.entries)[-len(lane.epochs.fresh) - 1 :]
@@ -156,7 +158,7 @@ class HookedLoader:
         yield now, words.batches, words.wait_ns + (now - since if waiting else 0)
 
     def _window_ns(self) -> int:
-        last = self._since(2**62, at_least=WINDOW_BATCHES)
+        last = islice(reversed(self.joiner.paths), self._count_since(2**62))
         cycles = [path.batch.got - path.batch.asked + max(0, path.batch.outside_ns) for path in last]
         # The largest is left out, so that one long stall does not stretch the window.
         usual = _mean(sorted(cycles)[:-1]) if len(cycles) > 1 else 0
@@ -166,20 +168,24 @@ class HookedLoader:
         """The run's first start-up says nothing about its steady state, so windows begin after it."""
         return min(now, max(now - length_ns, self.lane.words.first_batch_at or now, self._curve.start or now))
 
-    def _since(self, start: int, at_least: int) -> list[Path]:
+    def _count_since(self, start: int) -> int:
+        """How many of the latest batches a window holds. The run's first counts only while it is alone."""
         kept = self.joiner.paths
-        first = min(bisect_right(kept, start, key=lambda path: path.batch.got), len(kept) - at_least)
-        paths = list(islice(kept, max(0, first), None))
-        return paths[1:] if len(paths) > 1 and paths[0].batch.got == self.lane.words.first_batch_at else paths
+        first = max(0, min(bisect_right(kept, start, key=lambda path: path.batch.got), len(kept) - WINDOW_BATCHES))
+        count = len(kept) - first
+        return count - (count > 1 and kept[first].batch.got == self.lane.words.first_batch_at)
 
-    def _last_sized(self) -> list[Path]:
-        sized = (path for path in reversed(self.joiner.paths) if path.fetch and path.fetch.size_bytes >= 0)
-        return list(islice(sized, 1))
+    def _batch_size(self, recent: Window) -> tuple[float | None, float | None]:
+        """Bytes and tensors. Quick batches are sized only now and then, so the last may be before the window."""
+        if (size := recent.mean("size_bytes")) is not None:
+            return size, recent.mean("tensors")
+        fetches = (path.fetch for path in reversed(self.joiner.paths) if path.fetch)
+        return next(((float(f.size_bytes), float(f.tensors)) for f in fetches if f.size_bytes >= 0), (None, None))
 
     def _whole_run(self, now: int) -> WholeRun:
         words = self.lane.words
         waits = series.trimmed(self.lane.histogram)
-        fetches = series.trimmed([sum(counts) for counts in zip(*(f.histogram for f in self.fetch_lanes), strict=True)])
+        fetches = series.trimmed(list(map(sum, zip(*(f.histogram for f in self.fetch_lanes), strict=True))))
         span_ns = now - words.first_batch_at if words.first_batch_at else 0
         waited_ns = self._curve.at(now)[1] - words.first_wait_ns
         return WholeRun(

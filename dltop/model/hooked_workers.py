@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from dltop.model import frames, stalls
 from dltop.model.family import Family
-from dltop.model.series import Growth, Rate, percentiles_ms
+from dltop.model.lane_past import LanePast
+from dltop.model.series import Growth, Rate
 from dltop.model.snapshot import BUSY_PHASES, Frame, Worker
 from dltop.model.vitals import Vitals
 from dltop.probes import procfs
@@ -28,8 +29,6 @@ PHASES = {
     layout.COLLATING: "collating",
     layout.EXITED: "exited",
 }
-MIN_FETCHES_FOR_PERCENTILES = 5
-MAX_FETCHES = 64
 MAX_AUTOMATIC_DUMPS = 4
 
 
@@ -54,9 +53,7 @@ def saved_stack(saved: SavedStacks | None, thread: int | None, since: int) -> tu
 
 class WorkerBuilder:
     def __init__(self) -> None:
-        self._marks: dict[int, tuple[tuple[int, int], int]] = {}
-        self._missing: dict[int, int] = {}
-        self._seeded: set[int] = set()
+        self._pasts: dict[int, LanePast] = defaultdict(LanePast)  # by the lane's serial
         self._producer_rates: dict[int, Rate] = {}
         self._dumps_left = 0
 
@@ -68,7 +65,9 @@ class WorkerBuilder:
     ) -> Worker:
         words, inline = lane.words, lane.words.kind == layout.INLINE_LANE
         phase = PHASES.get(words.state & layout.PHASE_MASK)
-        since = self._progress_at(lane, at.now)
+        past = self._pasts[words.serial]
+        since = past.progress_at(lane, at.now)
+        fetch_ms, busy_fraction = past.recent_work(lane, window_start, at.now)
         sample, sample_text = lane.sample()
         pid, vitals = self._process(lane, at.family, phase)
         if inline:
@@ -78,7 +77,9 @@ class WorkerBuilder:
         state = "no data" if phase == "idle" and words.exhausted else phase
         outside: dict[str, Any] = {}
         if vitals:
-            self._seed_growth(lane, vitals, at)
+            if not past.seeded:
+                past.seeded = True
+                _seed_growth(lane, vitals, at)
             outside = vitals.fields()
             if vitals.alive and words.thread_ran_at:
                 outside["quiet_s"] = max(outside["quiet_s"], 0 if outside["runnable_fraction"] else _quiet_s(lane, at))
@@ -86,8 +87,8 @@ class WorkerBuilder:
             outside = {"rss_bytes": words.rss}
         if at.family and pid and phase != "exited" and not (vitals and vitals.alive):
             # The lane was read before the process, so at first sight it may just have left normally.
-            state = "dead" if self._missing.get(words.serial) == pid else "exited"
-            self._missing[words.serial] = pid
+            state = "dead" if past.missing_pid == pid else "exited"
+            past.missing_pid = pid
         worker = Worker(
             id=None if inline else words.worker,
             pid=pid,
@@ -101,7 +102,8 @@ class WorkerBuilder:
             epoch_batches=words.epoch_done,
             startup_s=(words.ready_at - words.spawned_at) / 1e9 if words.ready_at else None,
             frame=frames.users_frame(stack) if phase in BUSY_PHASES else None,
-            **_recent_work(lane, phase, window_start, at.now),
+            fetch_ms=fetch_ms,
+            busy_fraction=busy_fraction if phase else None,
             **outside,
         )
         if not vitals or not vitals.alive:
@@ -161,18 +163,6 @@ class WorkerBuilder:
             workers.append(worker)
         return tuple(workers)
 
-    def _progress_at(self, lane: FetchLane, now: int) -> int:
-        """Cheap samples are marked but not timed, so a changed mark is progress too."""
-        words = lane.words
-        mark = words.state, words.sample
-        earlier, changed_at = self._marks.get(words.serial, (mark, 0))
-        if earlier[0] != mark[0]:
-            changed_at = 0
-        elif earlier != mark and words.sample_began < words.state >> layout.PHASE_BITS:
-            changed_at = now
-        self._marks[words.serial] = mark, changed_at
-        return max(lane.progress_at, changed_at)
-
     def _process(self, lane: FetchLane, family: Family | None, phase: str | None) -> tuple[int | None, Vitals | None]:
         own_pid = lane.words.pid
         if family is None:
@@ -184,34 +174,15 @@ class WorkerBuilder:
             return None if pid == family.main.pid else pid, None
         return pid, family.worker(own_pid, pid)
 
-    def _seed_growth(self, lane: FetchLane, vitals: Vitals, at: Moment) -> None:
-        """The worker's own record of its memory shows a leak from the moment of attaching."""
-        if lane.words.serial not in self._seeded:
-            self._seeded.add(lane.words.serial)
-            history = [point for point in lane.footprints.entries if lane.words.spawned_at < point.at <= at.now]
-            if history:
-                vitals.rss_growth = Growth()
-            for point in history:
-                vitals.rss_growth.add(at.local(point.at), point.anonymous_bytes)
+
+def _seed_growth(lane: FetchLane, vitals: Vitals, at: Moment) -> None:
+    """The worker's own record of its memory shows a leak from the moment of attaching."""
+    history = [point for point in lane.footprints.entries if lane.words.spawned_at < point.at <= at.now]
+    if history:
+        vitals.rss_growth = Growth()
+    for point in history:
+        vitals.rss_growth.add(at.local(point.at), point.anonymous_bytes)
 
 
 def _quiet_s(lane: FetchLane, at: Moment) -> float:
     return max(0, at.now - lane.words.thread_ran_at) / 1e9
-
-
-def _recent_work(lane: FetchLane, phase: str | None, window_start: int, now: int) -> dict[str, Any]:
-    entries = list(islice(reversed(lane.fetches.entries), MAX_FETCHES))
-    if len(entries) == MAX_FETCHES:
-        window_start = max(window_start, entries[-1].began)
-    durations: list[int] = []
-    busy_ns = 0
-    for fetch in entries:
-        if fetch.done > window_start:
-            busy_ns += fetch.done - max(fetch.began, window_start)
-        elif len(durations) >= MIN_FETCHES_FOR_PERCENTILES:
-            break
-        durations.append(fetch.done - fetch.began)
-    if phase in ("fetching", "collating"):
-        busy_ns += now - max(window_start, lane.words.state >> layout.PHASE_BITS)
-    busy = min(1.0, max(0.0, busy_ns / (now - window_start))) if now > window_start and phase else None
-    return {"fetch_ms": percentiles_ms(sorted(durations)), "busy_fraction": busy}

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import compress
-from operator import sub
-from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dltop.model.series import mean_ms
-from dltop.model.snapshot import Outliers, Restarts, SlowSample, Stages
+from dltop.model.snapshot import Restarts
 from dltop.record.layout import BATCHES, Batch, Epoch, Fetch, Send
 from dltop.record.reader import FetchLane
 
-# An outlier is a batch this many times slower than usual, with at least this share in one sample.
-OUTLIER_FACTOR, OUTLIER_SAMPLE_SHARE = 4.0, 0.5
-OUTLIER_MIN_BATCHES = 8
+PATHS_KEPT = BATCHES.capacity
 MAX_UNDELIVERED = 8192
 
 
@@ -29,7 +23,7 @@ class Path(NamedTuple):
 
 class Joiner:
     def __init__(self) -> None:
-        self.paths: deque[Path] = deque(maxlen=BATCHES.capacity)
+        self.paths: deque[Path] = deque(maxlen=PATHS_KEPT)
         self.fresh: list[Path] = []
         self.undelivered: dict[tuple[int, int], tuple[int | None, Fetch]] = {}
         self._sends: dict[tuple[int, int], Send] = {}
@@ -49,79 +43,14 @@ class Joiner:
                 waiting.pop(key, None)
 
     def _join(self, batch: Batch) -> Path:
-        worker, fetch = self.undelivered.pop(batch[:2], (None, None))
-        return Path(batch, worker, fetch, self._sends.pop(batch[:2], None))
+        key = batch[:2]
+        worker, fetch = self.undelivered.pop(key, (None, None))
+        return Path(batch, worker, fetch, self._sends.pop(key, None))
 
     def forget_before(self, epoch: int, task: int) -> None:
         """Drop what the loop took while nobody was reading."""
         self.undelivered = {key: value for key, value in self.undelivered.items() if key >= (epoch, task)}
         self._sends = {key: value for key, value in self._sends.items() if key >= (epoch, task)}
-
-
-class Columns:
-    """Some paths, transposed once, so that every statistic runs over a flat tuple."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        batches, _, fetches, sends = _transposed(paths, Path._fields).values()
-        self.batch = _transposed(batches, Batch._fields)
-        self.fetch = _transposed(list(filter(None, fetches)), Fetch._fields)
-        self.waits = sorted(map(sub, self.batch["got"], self.batch["asked"]))
-        self.durations = sorted(map(sub, self.fetch["done"], self.fetch["began"]))
-        self._pickling = [send.pickle_ns for send in sends if send]
-
-    @property
-    def stages(self) -> Stages:
-        batch, fetch = self.batch, self.fetch
-        return Stages(
-            sampler=mean_ms(batch["sampler_ns"]),
-            fetch=mean_ms(list(map(sub, fetch["collating"], fetch["began"]))),
-            collate=mean_ms(list(map(sub, fetch["done"], fetch["collating"]))),
-            send=mean_ms(self._pickling),
-            receive=mean_ms(batch["receive_ns"]),
-            pin=mean_ms(batch["pin_ns"]),
-            wait=mean_ms(self.waits),
-            outside=mean_ms(batch["outside_ns"]),
-        )
-
-    def fetch_mean(self, field: str) -> float | None:
-        mean = mean_ms(self.fetch[field])
-        return mean and round(mean * 1e6, 3)
-
-    @property
-    def cpu_fraction(self) -> float | None:
-        """The share of the timed fetches that was spent on a core."""
-        cpu, timed = self.fetch["thread_cpu_ns"], [each >= 0 for each in self.fetch["thread_cpu_ns"]]
-        wall = sum(compress(self.fetch["done"], timed)) - sum(compress(self.fetch["began"], timed))
-        return min(1.0, sum(compress(cpu, timed)) / wall) if wall > 0 else None
-
-
-def _transposed(rows: Sequence[Any], fields: tuple[str, ...]) -> dict[str, tuple[Any, ...]]:
-    return dict(zip(fields, zip(*rows, strict=True), strict=True)) if rows else dict.fromkeys(fields, ())
-
-
-def outliers_of(paths: Sequence[Path]) -> Outliers | None:
-    fetched = [(path, path.fetch) for path in paths if path.fetch]
-    if len(fetched) < OUTLIER_MIN_BATCHES:
-        return None
-    usual = median([fetch.done - fetch.began for _, fetch in fetched])
-    slow = [
-        (path, fetch)
-        for path, fetch in fetched
-        if (took := fetch.done - fetch.began) >= OUTLIER_FACTOR * usual
-        and fetch.slowest_ns >= OUTLIER_SAMPLE_SHARE * (took - usual)
-    ]
-    waited = sum(path.batch.got - path.batch.asked for path, _ in fetched)
-    if not slow or not waited:
-        return None
-    path, worst = max(slow, key=lambda pair: pair[1].slowest_ns)
-    return Outliers(
-        batches=len(slow),
-        wait_share=sum(path.batch.got - path.batch.asked for path, _ in slow) / waited,
-        usual_sample_ms=usual / max(1, median([fetch.samples for _, fetch in fetched])) / 1e6,
-        worst=SlowSample(
-            worst.slowest_sample if worst.slowest_sample >= 0 else None, worst.slowest_ns / 1e6, path.worker
-        ),
-    )
 
 
 def restarts_of(epochs: Sequence[Epoch], usual_fetch_ns: float, waited_ns: float, epoch_ns: int) -> Restarts | None:

@@ -17,19 +17,23 @@ RECENT_TREND_S = 45.0
 STEADY_SHARE = 0.3
 
 
-def mean_ms(durations_ns: Sequence[int]) -> float | None:
-    """The mean of those that were measured."""
-    known = durations_ns if min(durations_ns, default=0) >= 0 else [each for each in durations_ns if each >= 0]
-    return sum(known) / len(known) / 1e6 if known else None
+def known(values: Sequence[float]) -> Sequence[float]:
+    """Those that were measured."""
+    return values if min(values, default=0) >= 0 else [value for value in values if value >= 0]
 
 
-def percentiles_ms(ordered_ns: Sequence[int]) -> Percentiles:
+def mean_ms(durations_ns: Sequence[float]) -> float | None:
+    measured = known(durations_ns)
+    return sum(measured) / len(measured) / 1e6 if measured else None
+
+
+def percentiles_ms(ordered_ns: Sequence[float]) -> Percentiles:
     if not ordered_ns:
         return Percentiles()
     return Percentiles(ordered_ns[len(ordered_ns) // 2] / 1e6, ordered_ns[len(ordered_ns) * 99 // 100] / 1e6)
 
 
-def histogram_of(ordered_ns: Sequence[int]) -> Histogram:
+def histogram_of(ordered_ns: Sequence[float]) -> Histogram:
     if not ordered_ns:
         return Histogram()
     first, last = bucket_of(ordered_ns[0]), bucket_of(ordered_ns[-1])

@@ -3,8 +3,7 @@
 None means "not measured". Fields may be added, with a default; none may change or go.
 """
 
-from __future__ import annotations
-
+# No postponed annotations here: NamedTuple would compile each one, at every start.
 from typing import NamedTuple
 
 SCHEMA = 1

@@ -9,8 +9,6 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
-import psutil
-
 from dltop.probes import procfs
 
 _SMAPS = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"  # the first came with Linux 4.14
@@ -35,12 +33,16 @@ def private_memory(pid: int) -> Private | None:
 
 
 def command_line(pid: int) -> list[str]:
+    import psutil  # a job with the hook needs none of it, and loading it would delay the first frame
+
     with suppress(psutil.Error, OSError):
         return psutil.Process(pid).cmdline()
     return []
 
 
 def environment(pid: int) -> dict[str, str]:
+    import psutil
+
     with suppress(psutil.Error, OSError):
         return psutil.Process(pid).environ()
     return {}
@@ -55,6 +57,12 @@ def _whole(pid: int, name: str) -> bytes:
 def is_python(pid: int) -> bool:
     executable = os.path.basename(procfs.link(f"/proc/{pid}/exe"))
     return executable.startswith("python") or b"/libpython3" in _whole(pid, "maps")
+
+
+def is_fork_server(stat: procfs.Stat) -> bool:
+    # The server's children keep its command line, so the server is the first to have it.
+    command = _whole(stat.pid, "cmdline")
+    return b"multiprocessing.forkserver" in command and command != _whole(stat.parent, "cmdline")
 
 
 def has_torch(pid: int) -> bool:

@@ -69,8 +69,17 @@ def still_runs(earlier: Stat) -> bool:
 
 
 def process_table() -> dict[int, Stat]:
-    stats = (stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
-    return {entry.pid: entry for entry in stats if entry}
+    """Without the kernel's threads, of which a large server has thousands."""
+    names = set(filter(str.isdecimal, os.listdir("/proc"))) - kernel_threads()
+    return {entry.pid: entry for entry in map(stat, sorted(map(int, names))) if entry}
+
+
+def kernel_threads() -> set[str]:
+    with suppress(OSError):
+        if read("/proc/2/comm") == b"kthreadd\n":  # in a container, 2 is an ordinary process
+            with open("/proc/2/task/2/children") as children:
+                return set(children.read().split())
+    return set()
 
 
 def thread_ids(pid: int) -> list[int]:

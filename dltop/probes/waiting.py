@@ -9,8 +9,6 @@ from contextlib import suppress
 from operator import sub
 from typing import NamedTuple
 
-import psutil
-
 from dltop.probes import procfs
 
 # System call numbers, from the kernel's tables for each architecture.
@@ -88,6 +86,8 @@ def _by_channel(task: str) -> str | None:
 
 def _peers(pid: int, descriptor: int | None) -> str | None:
     """The descriptor's peer or, where that is not known, every peer that the process has."""
+    import psutil
+
     with suppress(psutil.Error, OSError):
         connections = psutil.Process(pid).net_connections("inet")
         peers = sorted({f"{c.raddr[0]}:{c.raddr[1]}" for c in connections if c.raddr and descriptor in (None, c.fd)})

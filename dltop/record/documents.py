@@ -1,7 +1,5 @@
 """What the notes of a run file hold."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 SavedFrame = tuple[str, int, str]  # file, line, function; lists of them are innermost first

@@ -4,8 +4,6 @@ A file is a header followed by lanes. Each starts with signed 64-bit words, name
 tuples below, and goes on with rings, histograms and notes at fixed offsets.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from typing import NamedTuple
@@ -32,7 +30,7 @@ SLOWEST_KEPT = 8
 INDICES_KEPT = 32
 
 
-def bucket_of(duration_ns: int) -> int:
+def bucket_of(duration_ns: float) -> int:
     return int(math.log2(duration_ns + 1) * BUCKETS_PER_OCTAVE)
 
 

@@ -7,6 +7,7 @@ import stat
 import struct
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from dltop.errors import DltopError
@@ -44,6 +45,11 @@ class OtherFormatError(RunFileError):
 
 def _words(kind: Any, raw: bytes) -> Any:
     return kind._make(struct.unpack_from(f"{len(kind._fields)}q", raw))
+
+
+def _maker(kind: type[T]) -> Callable[[Any], T]:
+    """`kind._make` without its Python frame, which would be most of the cost of reading an entry."""
+    return partial(tuple.__new__, kind)  # type: ignore[type-var]
 
 
 class NoteReader(Generic[T]):
@@ -120,7 +126,7 @@ class LoaderLane(_Lane):
         self.settings = NoteReader(layout.SETTINGS, Settings)
         self.incident = NoteReader(layout.INCIDENT, Incident)
         self.producers = NoteReader(layout.PRODUCERS, Producers)
-        self.batches = RingReader(layout.BATCHES, Batch._make)
+        self.batches = RingReader(layout.BATCHES, _maker(Batch))
         self.ticks = RingReader(layout.TICKS, Tick._make)
         self.epochs = RingReader(layout.EPOCHS, Epoch._make)
         self.gaps = RingReader(layout.GAPS, Gap._make)
@@ -144,8 +150,8 @@ class FetchLane(_Lane):
         super().__init__(read, offset)
         self.failure = NoteReader(layout.FAILURE, Incident)
         self.stacks = NoteReader(layout.WORKER_STACKS, SavedStacks)
-        self.fetches = RingReader(layout.FETCHES[kind], Fetch._make)
-        self.sends = RingReader(layout.SENDS, Send._make)
+        self.fetches = RingReader(layout.FETCHES[kind], _maker(Fetch))
+        self.sends = RingReader(layout.SENDS, _maker(Send))
         self.footprints = RingReader(layout.FOOTPRINTS, Footprint._make)
 
     def update_state(self) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+from itertools import zip_longest
+from operator import ne
 
 from rich.cells import cell_len
 from rich.segment import Segment
@@ -30,8 +32,8 @@ def _changed_cells(old: Line, new: Line, width: int) -> tuple[int, int]:
     same_spans = [(len(text), style) for text, style in old] == [(len(text), style) for text, style in new]
     if not same_spans or cell_len(before) != len(before) or cell_len(after) != len(after):
         return 0, min(width, max(cell_len(before), cell_len(after)))
-    changed = [column for column, (was, now) in enumerate(zip(before, after, strict=True)) if was != now]
-    return changed[0], changed[-1] + 1
+    changed = bytes(map(ne, before, after))
+    return changed.index(True), changed.rindex(True) + 1
 
 
 class Canvas(Widget):
@@ -42,24 +44,32 @@ class Canvas(Widget):
         super().__init__()
         self._ascii_only = ascii_only
         self.shown: list[Line] = []
+        self._strips: dict[int, Strip] = {}  # Textual asks again for every row between two that changed
 
     def show(self, lines: list[Line], width: int) -> None:
         old, self.shown = self.shown, [finish(line, width, self._ascii_only) for line in lines]
         regions = []
-        for row in range(max(len(old), len(self.shown))):
-            before, after = (page[row] if row < len(page) else [] for page in (old, self.shown))
+        for row, (before, after) in enumerate(zip_longest(old, self.shown, fillvalue=Line())):
             if before != after:
                 start, end = _changed_cells(before, after, width)
                 regions.append(Region(start, row, end - start, 1))
+                self._strips.pop(row, None)
         if regions:
             self.refresh(*regions)
 
+    def _strip(self, row: int, width: int) -> Strip:
+        strip = self._strips.get(row)
+        if strip is None or strip.cell_length != width:
+            segments = (
+                [Segment(text, _style(style)) for text, style in self.shown[row]] if row < len(self.shown) else []
+            )
+            strip = self._strips[row] = Strip(Segment.adjust_line_length(segments, width, _style("")), width)
+        return strip
+
     def render_line(self, y: int) -> Strip:
-        line = self.shown[y] if y < len(self.shown) else []
-        return Strip([Segment(text, _style(style)) for text, style in line]).adjust_cell_length(
-            self.size.width, _style("")
-        )
+        return self._strip(y, self.size.width)
 
     def render_lines(self, crop: Region) -> list[Strip]:
         # With no border, padding or background to add, Textual's style pass would only cost time.
-        return [self.render_line(y).crop(crop.x, crop.right) for y in crop.line_range]
+        width = self.size.width
+        return [self._strip(y, width).crop(crop.x, crop.right) for y in crop.line_range]

@@ -43,7 +43,8 @@ def strip(values: Sequence[float | None], top: float, width: int) -> str:
 def columns(shares: Sequence[float], height: int) -> list[str]:
     """Bars from 0 to 1, top row first. Anything above zero shows."""
     eighths = [math.ceil(min(1.0, max(0.0, share)) * 8 * height) for share in shares]
-    return ["".join(BLOCKS[min(8, max(0, e - 8 * row))] for e in eighths) for row in reversed(range(height))]
+    bars = [(BLOCKS[e % 8] + BLOCKS[8] * (e // 8)).rjust(height + 1) for e in eighths]
+    return list(map("".join, zip(*bars, strict=True)))[1:] if bars else [""] * height
 
 
 def histogram(title: str, counts: Histogram, percentiles: Percentiles, width: int, height: int) -> list[Line]:
