@@ -8,7 +8,7 @@ import resource
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from time import monotonic_ns, process_time_ns, thread_time_ns
+from time import monotonic, monotonic_ns, process_time_ns, thread_time_ns
 from typing import Any
 
 from dltop.hook import batch_size, frames, guard, samples
@@ -33,9 +33,10 @@ TIMED_AT_FIRST, TIMED_AFTER_SLOW = 2, 64
 # Walking a batch to size it is worth it each time only when the batch took this long.
 SIZE_EVERY_BATCH_NS, SIZE_OTHERWISE_EVERY = 5_000_000, 32
 # The time on a sample matters only once it is long, so quick samples share one stamp.
-STAMP_EVERY_NS = 2_000_000
+STAMP_EVERY_S = 0.002
 
 _second = operator.itemgetter(1)
+_pack_key = struct.Struct(f"{layout.KEY_BYTES}s").pack_into
 STATE, SAMPLE, SAMPLE_BEGAN = FETCH.state, FETCH.sample, FETCH.sample_began
 FETCH_COUNT, EPOCH_DONE = FETCH.fetches, FETCH.epoch_done
 _RING = layout.FETCHES[layout.WORKER_LANE]
@@ -117,7 +118,7 @@ class FetchTap:
         self.began = now = monotonic_ns()
         words[STATE] = now << PHASE_BITS | FETCHING
         if plain:
-            return self._timed(index) if self._timed_left else self._marked(index) if len(index) > 1 else None
+            return self._timed(index, index) if self._timed_left else self._marked(index) if len(index) > 1 else None
         self._batched = fetcher.auto_collation
         self._plain = False
         if hasattr(fetcher, "dataset_iter"):
@@ -157,10 +158,19 @@ class FetchTap:
 
     def _marks(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
         """Yields each index once its label is marked."""
-        marks = self._timed(labels) if self._timed_left else self._marked(labels)
+        if self._timed_left:
+            return self._timed(indices, labels)
+        marks = self._marked(labels)
         return marks if labels is indices else map(_second, zip(marks, indices, strict=False))
 
+    def _keyed(self, indices: Iterable[Any], labels: Sequence[Any]) -> Iterator[Any]:
+        keys = samples.encoded_keys(labels)
+        _pack_key(self._raw, layout.KEY_OFFSET, keys[0])
+        self.words[SAMPLE] = 0
+        return self._timed_by_key(indices, keys)
+
     # The generators below run inside the fetcher, beyond the guard, so they must not raise.
+    # They are three, and count in float seconds, because a call or a large int costs as much as the clock.
 
     def _marked(self, labels: Iterable[Any]) -> Iterator[Any]:
         words, sample = self.words, SAMPLE
@@ -171,32 +181,36 @@ class FetchTap:
                 words[sample] = UNKNOWN
             yield label
 
-    def _timed(self, labels: Iterable[Any]) -> Iterator[Any]:
-        words, sample, clock = self.words, SAMPLE, monotonic_ns
-        longest, began, stamp_due = UNKNOWN, clock(), 0
-        for label in labels:
+    def _timed(self, indices: Iterable[Any], labels: Iterable[Any]) -> Iterator[Any]:
+        words, sample, clock = self.words, SAMPLE, monotonic
+        longest, began, stamp_due = -1.0, clock(), 0.0
+        for index, label in zip(indices, labels, strict=False):
             try:
                 words[sample] = label
             except (TypeError, ValueError):
                 words[sample] = UNKNOWN
             if began > stamp_due:
-                words[SAMPLE_BEGAN], stamp_due = began, began + STAMP_EVERY_NS
-            yield label
+                words[SAMPLE_BEGAN], stamp_due = monotonic_ns(), began + STAMP_EVERY_S
+            yield index
             ended = clock()
             if ended - began > longest:
                 longest = ended - began
-                self._slowest = words[sample], longest
+                self._slowest = words[sample], int(longest * 1e9)
             began = ended
 
-    def _keyed(self, indices: Iterable[Any], labels: Sequence[Any]) -> Iterator[Any]:
-        keys = [samples.key_text(label).encode(errors="replace")[: layout.KEY_BYTES] for label in labels]
-
-        def marks() -> Iterator[Any]:
-            for _, index, key in zip(self._timed(range(len(keys))), indices, keys, strict=False):
-                struct.pack_into(f"{layout.KEY_BYTES}s", self.region.raw, layout.KEY_OFFSET, key)
-                yield index
-
-        return marks()
+    def _timed_by_key(self, indices: Iterable[Any], keys: Iterable[bytes]) -> Iterator[Any]:
+        raw, offset, pack, clock = self._raw, layout.KEY_OFFSET, _pack_key, monotonic
+        longest, began, stamp_due = -1.0, clock(), 0.0
+        for index, key in zip(indices, keys, strict=False):
+            pack(raw, offset, key)
+            if began > stamp_due:
+                self.words[SAMPLE_BEGAN], stamp_due = monotonic_ns(), began + STAMP_EVERY_S
+            yield index
+            ended = clock()
+            if ended - began > longest:
+                longest = ended - began
+                self._slowest = UNKNOWN, int(longest * 1e9)
+            began = ended
 
     def _mark_batch(self, labels: Sequence[Any]) -> None:
         shown = labels[: layout.INDICES_KEPT]

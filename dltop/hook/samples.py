@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from dltop.hook.frames import HOOK_FOLDER
 
-MAX_KEY_ITEMS = 8
+MAX_KEY_ITEMS, MAX_KEY_LENGTH = 8, 100
 
 
 def _plain(values: Any) -> Any:
@@ -26,9 +28,12 @@ def labels_of(batch: Any) -> Sequence[Any] | None:
     labels = _plain(batch)
     if type(labels) not in (list, tuple, range):
         return None
-    if labels and type(labels[0]) is not int:
-        return [_plain(label) for label in labels]
-    return labels  # type: ignore[no-any-return]
+    if not labels or (kind := type(labels[0])) is int or kind is str:
+        return labels  # type: ignore[no-any-return]
+    if kind.__module__ == "numpy" and not hasattr(kind, "__len__"):
+        with suppress(TypeError):
+            return list(map(operator.index, labels))  # a tenth of the cost of an integer's `tolist`
+    return list(map(_plain, labels))
 
 
 def label_of(index: Any) -> Any:
@@ -40,8 +45,17 @@ def key_text(label: Any) -> str:
     if type(label) in (tuple, list):
         return f"({', '.join(map(key_text, label[:MAX_KEY_ITEMS]))})"
     if type(label) in (str, bytes):
-        return repr(label[-100:])
+        return repr(label[-MAX_KEY_LENGTH:])
     return repr(label) if type(label) in (int, float, bool, slice, type(None)) else type(label).__name__
+
+
+def encoded_keys(labels: Sequence[Any]) -> list[bytes]:
+    """Each label's text. Short strings, the usual keys, are quoted and encoded all at once."""
+    with suppress(TypeError):
+        keys = ("'" + "'\0'".join(labels) + "'").encode(errors="backslashreplace").split(b"\0")
+        if len(keys) == len(labels) and max(map(len, keys)) <= MAX_KEY_LENGTH:
+            return keys
+    return [key_text(_plain(label)).encode(errors="replace") for label in labels]
 
 
 def subset_chain(dataset: Any) -> tuple[list[Any], Any]:
@@ -55,7 +69,7 @@ def subset_chain(dataset: Any) -> tuple[list[Any], Any]:
 
 
 def through_subsets(chain: list[Any], labels: Sequence[Any]) -> Sequence[Any] | None:
-    if not all(type(label) is int for label in labels):
+    if operator.countOf(map(type, labels), int) < len(labels):
         return None
     try:
         for subset in chain:

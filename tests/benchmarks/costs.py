@@ -43,15 +43,8 @@ def hook():
     figures = json.loads(run([sys.executable, HERE / "hook_loop.py"]).stdout)
     bare, added = figures["bare_next"], figures["batch"]
     row("hook, each batch", added / bare, 1, "x next()", f"{added * 1e6:.1f} us against {bare * 1e6:.1f} us")
-    for kind in ("cheap", "timed"):
-        each, clock = figures[kind]
-        row(
-            f"hook, each {kind} sample",
-            each / clock,
-            4,
-            "clock reads",
-            f"{each * 1e9:.0f} ns against {clock * 1e9:.0f} ns",
-        )
+    for kind, (each, clock) in figures["samples"].items():
+        row(f"hook, each {kind}", each / clock, 4, "clock reads", f"{each * 1e9:.0f} ns against {clock * 1e9:.0f} ns")
     if TRACEML.exists():
         with tempfile.TemporaryDirectory() as scratch:
             path = {"PATH": f"{TRACEML}:{os.environ['PATH']}"}

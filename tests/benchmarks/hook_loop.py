@@ -5,8 +5,9 @@ import statistics
 import time
 import timeit
 
+import numpy
 import torch
-from torch.utils.data import DataLoader, Dataset, _utils, dataloader
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, _utils, dataloader
 
 import dltop
 from dltop.hook import fetch_tap
@@ -15,6 +16,8 @@ PATCHED = [
     (dataloader._BaseDataLoaderIter, "__next__"),
     (dataloader._SingleProcessDataLoaderIter, "__init__"),
     (_utils.fetch._MapDatasetFetcher, "fetch"),
+    (_utils.fetch._IterableDatasetFetcher, "fetch"),
+    (Subset, "__getitems__"),
 ]
 TURNS, LARGE_BATCH = 81, 2000
 
@@ -30,9 +33,27 @@ class Empty(Dataset):
         return index
 
 
-def per_batch(batch_size, batches):
+class Stream(IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
+# The ways that a sample is named, each as a loader's arguments for a number of samples.
+KINDS = {
+    "index": lambda length: {"dataset": Empty(length)},
+    "NumPy index": lambda length: {"dataset": Empty(length), "sampler": list(numpy.arange(length))},
+    "Subset": lambda length: {"dataset": Subset(Empty(length), list(range(length)))},
+    "stream": lambda length: {"dataset": Stream(length)},
+    "text key": lambda length: {"dataset": Empty(length), "sampler": [f"train/{n:08}.jpg" for n in range(length)]},
+}
+
+
+def per_batch(kind, batch_size, batches):
     """Seconds without the hook, seconds that it adds, and a clock read: each the median of short turns."""
-    loader = DataLoader(Empty(batch_size * batches), batch_size, collate_fn=len)
+    loader = DataLoader(**KINDS[kind](batch_size * batches), batch_size=batch_size, collate_fn=len)
 
     def turn(methods):
         for (owner, name), method in zip(PATCHED, methods, strict=True):
@@ -55,8 +76,8 @@ def per_batch(batch_size, batches):
     return [statistics.median(column) for column in zip(*turns, strict=True)]
 
 
-def per_sample():
-    _, extra, clock = per_batch(LARGE_BATCH, 50)
+def per_sample(kind):
+    _, extra, clock = per_batch(kind, LARGE_BATCH, 50)
     return (extra - added) / LARGE_BATCH, clock
 
 
@@ -64,7 +85,8 @@ torch.set_num_threads(1)
 originals = [getattr(owner, name) for owner, name in PATCHED]
 dltop.instrument()
 hooked = [getattr(owner, name) for owner, name in PATCHED]
-bare, added, _ = per_batch(1, 2000)
-cheap = per_sample()
+bare, added, _ = per_batch("index", 1, 2000)
+samples = {f"cheap sample, {kind}": per_sample(kind) for kind in KINDS if kind != "text key"}  # always timed
 fetch_tap.CHEAP_SAMPLE_NS = fetch_tap.CHEAP_BATCH_NS = 0  # so that every sample is timed, as real ones are
-print(json.dumps({"bare_next": bare, "batch": added, "cheap": cheap, "timed": per_sample()}))
+samples |= {f"timed sample, {kind}": per_sample(kind) for kind in KINDS}
+print(json.dumps({"bare_next": bare, "batch": added, "samples": samples}))

@@ -145,6 +145,9 @@ print(state() == before[0], descriptors() <= before[1])
     )
 
 
+LONG_KEY = repr("x" * 99 + "y")
+
+
 @pytest.mark.parametrize(
     ("loader", "sample", "text"),
     [
@@ -152,6 +155,11 @@ print(state() == before[0], descriptors() <= before[1])
         ("DataLoader(Subset(stuck, torch.arange(75, 90)), None)", 77, None),
         ("DataLoader(stuck, 2, sampler=np.arange(70, 90))", 77, None),
         ("DataLoader(Samples(read_pipe, only=('a', 2)), 2, sampler=['x', ('a', 2)], num_workers=1)", None, "('a', 2)"),
+        ("DataLoader(Samples(read_pipe, only='b.jpg'), 3, sampler=['a.jpg', 'b.jpg', 'c'])", None, "'b.jpg'"),
+        ("DataLoader(Samples(read_pipe, only='é'), 3, sampler=['a\\0b', 'é', 'c'], num_workers=1)", None, "'é'"),
+        ("DataLoader(Samples(read_pipe, only='x' * 300 + 'y'), 2, sampler=['a', 'x' * 300 + 'y'])", None, LONG_KEY),
+        ("DataLoader(Samples(read_pipe, only='b'), None, sampler=['a', 'b'])", None, "'b'"),
+        ("DataLoader(Samples(read_pipe, only='b'), 2, sampler=[np.int64(3), 'b'])", None, None),
         pytest.param(
             "DataLoader(Subset(Whole(), range(5, 50)), 3, num_workers=1)",
             None,
@@ -163,7 +171,6 @@ print(state() == before[0], descriptors() <= before[1])
     ],
 )
 def test_the_sample_in_flight_is_named(spawn, loader, sample, text):
-
     code = f"""
 dltop.instrument()
 stuck = Samples(read_pipe, only=CULPRIT)
