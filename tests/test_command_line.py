@@ -8,6 +8,7 @@ from harness import DLTOP, ROOT, after_batches, dltop, refusal, run, watching
 from isolation import needs_namespaces
 
 from dltop.cli import arguments
+from dltop.probes import procfs
 
 
 def test_json_has_the_promised_fields_and_streams_until_the_job_ends(job):
@@ -54,6 +55,14 @@ def test_what_cannot_be_watched_gets_one_line(spawn):
     assert "no run file" in refusal("report")
     assert "No such file" in refusal("replay", "/nowhere")
     assert "not a dltop run file" in refusal("report", "/")
+
+
+@pytest.mark.skipif(not procfs.kernel_threads(), reason="the kernel's threads are not visible in a container")
+def test_the_kernels_threads_are_not_scanned_and_cannot_be_watched():
+    thread = min(map(int, procfs.kernel_threads()))
+    table = procfs.process_table()
+    assert os.getpid() in table and thread not in table
+    assert "a thread of the kernel" in refusal("--pid", thread)
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,24 @@ def test_every_finding_and_page_survives_any_size_in_ascii():
     drive(feed, steps, ascii_only=True)
 
 
+def test_no_row_is_left_over_from_an_earlier_size_or_snapshot():
+    feed, seen, snapshot = Scripted(judged(rank(loader(64)))), [], hung()
+
+    async def arrive(screen):
+        assert "HEALTHY" in screen.text
+        await screen.pilot.resize_terminal(100, 30)
+        feed.current = snapshot
+        await screen.shows("HUNG")
+        await look(screen)
+
+    async def look(screen):
+        seen.append(screen.text)
+
+    drive(feed, arrive, size=(160, 50))
+    drive(feed, look, size=(100, 30))
+    assert seen[0] == seen[1]
+
+
 def test_sorting_selection_and_details():
     async def steps(screen):
         def pids():

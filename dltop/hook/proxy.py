@@ -105,10 +105,14 @@ def _forward(name: str) -> Any:
     return method
 
 
+def _package(kind: type) -> str:
+    return str(getattr(kind, "__module__", None)).partition(".")[0]  # a class may lack it, or make it a property
+
+
 def _is_extension(kind: type) -> bool:
     """A library's C code may trust `isinstance`, and then read a proxy's memory as its own object's."""
     made_in_c = (base for base in kind.__mro__ if type(vars(base).get("__new__")) is BuiltinFunctionType)
-    return any(base.__module__.partition(".")[0] not in sys.stdlib_module_names for base in made_in_c)
+    return any(_package(base) not in sys.stdlib_module_names for base in made_in_c)
 
 
 # Keyed by names: holding the job's class would keep its module's globals alive past their finalisers' time.

@@ -12,6 +12,7 @@ from dltop.model import frames, stalls
 from dltop.model.discovery import Member
 from dltop.model.family import Family
 from dltop.model.hot_lines import Profiler, Target
+from dltop.model.orphans import Orphans
 from dltop.model.probing import Probes
 from dltop.model.recorded import RecordedRank
 from dltop.model.resources import Machine, Resources
@@ -25,7 +26,6 @@ from dltop.record.reader import OtherFormatError, RunFileError, RunReader
 MAX_ACTIVITY_PIDS = 16
 ACTIVITY_KEPT_S = 15.0
 MAIN_LOOK_CLOSER_S = 4.0
-ORPHANS_LEAVE_S = 15.0  # an idle worker looks for its parent every 5 s, and may be newer than the last scan
 CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)
 NO_HOOK_NOTE = (
     "No hook: `import dltop; dltop.instrument()` in the script would add queue fill, "
@@ -45,9 +45,9 @@ class LiveRank:
         self._unhooked = UnhookedLoader(probes, stall_after_s)
         self._helpers = Rate(5.0)
         self._activity: list[tuple[float, dict[int, waiting.Activity]]] = []
-        self._attached_at = self._looked_at = time.monotonic()
+        self._attached_at = time.monotonic()
         self._ended = False
-        self._orphans: list[procfs.Stat] = []
+        self._orphans = Orphans((), self._attached_at)
         self.refresh(member, self._attached_at)
 
     def refresh(self, member: Member, at: float) -> None:
@@ -94,14 +94,13 @@ class LiveRank:
 
     def build(self, now: float, profile_from: float) -> Rank:
         if self._ended and self.last:
-            if self._orphans or now - self._looked_at < ORPHANS_LEAVE_S:
-                self.last = self.last._replace(outlived_by_workers=self._outlived_by_workers())
+            if self._orphans.may_change(now):
+                self.last = self.last._replace(outlived_by_workers=self._orphans.outlived(self.recorded))
             return self.last
         family = self.family
         if self.recorded and (lane := self.recorded.training_lane) and lane.words.thread_id:
             family.main.follow_thread(family.thread(lane.words.thread_id))
         family.update(now)
-        self._looked_at = now
         self._ended = not family.main.alive
         if self._ended and self.recorded is None:
             self._open_what_it_left()
@@ -113,7 +112,7 @@ class LiveRank:
         rank = rank._replace(pid=family.main.pid, observed_s=now - self._attached_at)
         if rank.status == "finished" and not self._ended and self.last:
             rank = rank._replace(status="running", main=rank.main._replace(state="exiting", phase="exiting"))
-        self.last = self._with_probes(rank, now, profile_from) if rank.running else self._as_ended(rank)
+        self.last = self._with_probes(rank, now, profile_from) if rank.running else self._as_ended(rank, now)
         return self.last
 
     def _from_outside(self, now: float) -> Rank:
@@ -139,7 +138,7 @@ class LiveRank:
             notes=(NO_HOOK_NOTE,),
         )
 
-    def _as_ended(self, rank: Rank) -> Rank:
+    def _as_ended(self, rank: Rank, now: float) -> Rank:
         exit_code = self.family.main.exit_code
         if exit_code == 0 and rank.ending is None:
             rank = rank._replace(status="finished")
@@ -147,19 +146,11 @@ class LiveRank:
             ending = (rank.ending or Failure("died", 0))._replace(exit_code=exit_code)
             rank = rank._replace(status="died", ending=ending)
         before = self.last.memory if self.last else Memory()
-        self._orphans = list(self.family.member.workers)
+        self._orphans = Orphans(self.family.member.workers, now)
         return rank._replace(
             memory=before._replace(oom_kills=self._resources.oom_kills()),
-            outlived_by_workers=self._outlived_by_workers(),
+            outlived_by_workers=self._orphans.outlived(self.recorded),
         )
-
-    def _outlived_by_workers(self) -> bool:
-        """Asked again while any is left, since one that was killed too may take a moment to go."""
-        self._orphans = list(filter(procfs.still_runs, self._orphans))
-        if self._orphans or self.recorded is None:
-            return bool(self._orphans)
-        self.recorded.reader.update()
-        return self.recorded.workers_left_later()
 
     def _with_probes(self, rank: Rank, now: float, profile_from: float) -> Rank:
         starved = [loader for loader in rank.loaders if (loader.wait_fraction or 0) >= profile_from]

@@ -3,22 +3,28 @@
 import json
 import os
 import re
+import select
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from harness import HOOKED, ROOT, Child, run, script
+from harness import HOOKED, JOBS, ROOT, Child, run, script
 from terminal import Terminal
+from textual.constants import ESCAPE_DELAY
 
 HERE = Path(__file__).parent
 DLTOP = [str(Path(sys.executable).with_name("dltop"))]
 TRACEML = ROOT / ".envs/traceml/bin"
 MIB = 1 << 20
+TURN_S = 0.5
+UP, DOWN, ENTER, BACKSPACE, ESC = "\x1b[A", "\x1b[B", "\r", "\x7f", "\x1b"
 missed = []
 
 
@@ -76,31 +82,50 @@ def start_up():
     )
 
 
-def demo():
-    def speed(watched):
-        with ExitStack() as stack:
-            command = [sys.executable, ROOT / "demo/train.py", "--workers", "2"]
-            child = started(stack, command, "Training", env={"DLTOP": str(int(watched))})
-            terminal = stack.enter_context(Terminal([*DLTOP, "--pid", child.pid])) if watched else None
-            speeds = []
-            for _ in range(3):
-                speeds.append(float(child.line("step").split()[-2]))
-                while terminal and terminal.read(0):
-                    pass
-            return statistics.harmonic_mean(speeds[1:])
+class Contestant:
+    """The demo, perhaps with a viewer, that runs only when it is its turn."""
 
-    runs = {False: [], True: []}
-    for watched in (False, True, True, False) * 2:
-        runs[watched].append(speed(watched))
-    plain, watched = (statistics.mean(runs[key]) for key in (False, True))
-    noise = 100 * 2 * (sum(statistics.variance(speeds) / len(speeds) for speeds in runs.values())) ** 0.5 / plain
-    row(
-        "demo's slowdown, hook and viewer on",
-        100 * (1 - watched / plain),
-        max(1, round(noise, 1)),
-        "%",
-        f"noise (2 standard errors) {noise:.1f}%",
-    )
+    def __init__(self, stack, watched):
+        command = [sys.executable, ROOT / "demo/train.py", "--workers", "2"]
+        self.job = started(stack, command, "Training", env={"DLTOP": str(int(watched))})
+        self.terminal = stack.enter_context(Terminal([*DLTOP, "--pid", self.job.pid])) if watched else None
+        self.job.line("step")
+        self.ran_s, self.reports = 0.0, []  # how long it had run at each report of 50 more steps
+        self.send(signal.SIGSTOP)
+
+    def send(self, number):
+        groups = [self.job.pid, *([self.terminal.child.pid] if self.terminal else [])]
+        for group in groups if number == signal.SIGCONT else reversed(groups):  # the viewer never sees it stopped
+            os.killpg(group, number)
+
+    def take_turn(self):
+        output, began = self.job.popen.stdout, time.perf_counter()
+        self.send(signal.SIGCONT)
+        while select.select([output], [], [], max(0, began + TURN_S - time.perf_counter()))[0]:
+            self.job.line("step")
+            self.reports.append(self.ran_s + time.perf_counter() - began)
+        self.send(signal.SIGSTOP)
+        self.ran_s += time.perf_counter() - began
+        while self.terminal and self.terminal.read(0):
+            pass
+
+
+def demo():
+    """Short turns cancel the machine's drift, and fresh pairs the luck of each process."""
+
+    def slowdown(order):
+        with ExitStack() as stack:
+            pair = {watched: Contestant(stack, watched) for watched in order}
+            while min(each.ran_s for each in pair.values()) < 20:
+                for each in pair.values():
+                    each.take_turn()
+        plain, watched = (statistics.mean(b - a for a, b in pairwise(pair[key].reports)) for key in (False, True))
+        return 100 * (watched / plain - 1)
+
+    slowdowns = [slowdown(order) for order in ((False, True), (True, False)) * 3]
+    noise = 2 * statistics.stdev(slowdowns) / len(slowdowns) ** 0.5
+    basis = f"noise (2 standard errors) {noise:.1f}%"
+    row("demo's slowdown, hook and viewer on", statistics.mean(slowdowns), max(1, round(noise, 1)), "%", basis)
 
 
 def first_frame():
@@ -129,48 +154,71 @@ def usage(process):
     return sum(sum(member.cpu_times()[:4]) for member in family), sum(member.memory_info().rss for member in family)
 
 
-def watch(pid, seconds, settle_s=8):
-    """The viewer's share of a core, its memory, its output a second, and its slowest answer to a key."""
-    with Terminal([*DLTOP, "--pid", pid]) as terminal:
+def drain(terminal, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        terminal.read(deadline - time.monotonic())
 
-        def drain(duration):
-            deadline = time.monotonic() + duration
-            while time.monotonic() < deadline:
-                terminal.read(deadline - time.monotonic())
 
-        terminal.shows("quit")
-        drain(settle_s)
-        viewer = psutil.Process(terminal.child.pid)
-        (cpu, _), written = usage(viewer), len(terminal.output)
-        drain(seconds)
-        (later_cpu, memory), written = usage(viewer), len(terminal.output) - written
-        answers = []
-        for key, words in (("?", "Keys"), ("?", "dltop")) * 10:
-            drain(0.13)
-            began = time.perf_counter()
-            terminal.type(key)
-            terminal.shows(words)
-            answers.append(time.perf_counter() - began)
-    return 100 * (later_cpu - cpu) / seconds, memory / MIB, written / seconds / 1000, 1000 * max(answers)
+def viewing(stack, command, settle_s):
+    """A viewer on a new job. It polls a stand-in for NVML, so that the process for that is counted too."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    run(["cc", "-shared", "-fPIC", "-o", f"{folder}/libnvidia-ml.so.1", JOBS / "fake_nvml.c"])
+    pid = started(stack, command).pid
+    terminal = stack.enter_context(Terminal([*DLTOP, "--pid", pid], {"LD_LIBRARY_PATH": folder}))
+    terminal.shows("quit")
+    drain(terminal, settle_s)
+    return terminal
+
+
+def load(terminal, seconds):
+    """The viewer's share of a core, its memory, and its output a second."""
+    viewer = psutil.Process(terminal.child.pid)
+    (cpu, _), written = usage(viewer), len(terminal.output)
+    drain(terminal, seconds)
+    (later_cpu, memory), written = usage(viewer), len(terminal.output) - written
+    return 100 * (later_cpu - cpu) / seconds, memory / MIB, written / seconds / 1000
+
+
+def slowest_answer_ms(terminal, keys):
+    """From a key to the last row of the page that it opens, or to the cursor's new place."""
+    answers = []
+    for key in keys:
+        drain(terminal, 0.13)
+        began = time.perf_counter()
+        terminal.type(key)
+        terminal.shows("▸" if key in (UP, DOWN) else "quit")
+        answers.append(time.perf_counter() - began)
+    return 1000 * max(answers)
 
 
 def viewer():
     with ExitStack() as stack:
-        cpu, memory, output, _ = watch(started(stack, [*HOOKED, *script("catalogue.py", "steady", 8)]).pid, 30)
+        # By then the strips have filled the screen's width, and cost the most.
+        cpu, memory, output = load(viewing(stack, [*HOOKED, *script("catalogue.py", "steady", 8)], 120), 30)
     row("viewer, 8 workers: CPU", cpu, 3, "% of a core")
     row("viewer, 8 workers: memory", memory, 60, "MiB")
     row("viewer, 8 workers: output", output, 4, "KB/s")
 
 
 def many_ranks():
-    def figures(workers):
-        with ExitStack() as stack:
-            return watch(started(stack, [sys.executable, HERE / "synthetic_job.py", 8, workers, 1000]).pid, 15, 12)
-
-    cpu, _, _, key_ms = figures(16)
-    row("viewer, 8 x 16 workers: CPU", cpu, 15, "% of a core")
-    row("viewer, 8 x 16 workers: slowest key", key_ms, 100, "ms")
-    more = figures(160)[0]
+    command = [sys.executable, HERE / "synthetic_job.py"]
+    with ExitStack() as stack:
+        terminal = viewing(stack, [*command, 8, 16, 1000], 20)
+        cpu = load(terminal, 20)[0]
+        row("viewer, 8 x 16 workers: CPU", cpu, 15, "% of a core")
+        tour = ["?", "?", DOWN, ENTER, ENTER, BACKSPACE, BACKSPACE, UP, "f", "f"]
+        row("viewer, 8 x 16 workers: slowest key", slowest_answer_ms(terminal, tour * 5), 100, "ms")
+        escape = slowest_answer_ms(terminal, ["?", ESC] * 10)
+        row(
+            "the same, Esc after the wait for a sequence",
+            escape - ESCAPE_DELAY * 1000,
+            100,
+            "ms",
+            f"{escape:.0f} in all",
+        )
+    with ExitStack() as stack:
+        more = load(viewing(stack, [*command, 8, 160, 1000], 20), 20)[0]
     row("viewer, ten times the workers: CPU", more / cpu, 10, "x", f"{more:.0f}% of a core")
 
 
