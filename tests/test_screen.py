@@ -22,8 +22,7 @@ class Session:
 
     @property
     def text(self):
-        canvas = self.app.screen.canvas
-        return "\n".join(canvas.render_line(row).text.rstrip() for row in range(self.app.size.height))
+        return "\n".join(self.app.screen.render_line(row).text.rstrip() for row in range(self.app.size.height))
 
     async def shows(self, words):
         deadline = time.monotonic() + 40

@@ -16,6 +16,7 @@ from dltop.probes import process, procfs, waiting
 RATE_WINDOW_S = 3.0
 # Reading private memory takes a lock that the job needs, so it is done often only while it grows.
 GROWING_EVERY_S, SETTLED_EVERY_S, GROWING_BYTES_PER_S = 1.9, 9.9, 256 << 10
+FLAT_EVERY_S, FLAT_FOR_S, FLAT_BYTES = 19.9, 30.0, 1 << 20
 STUCK_DUMP_EVERY_S = 5.0
 CPU, RUNNABLE, READ, WRITTEN, DISK = range(5)
 IDLE_CORES, IDLE_BYTES_PER_S = 0.025, 32 << 10
@@ -91,11 +92,8 @@ class Vitals:
         """The fields of a `Worker` that come from outside."""
         if not self.alive:
             return {"exit_code": self.exit_code}
-        key, growth = (self.pid, self.stat.started_s), self._uss_growth
-        settled = growth.latest_per_s is not None and growth.latest_per_s < GROWING_BYTES_PER_S
-        reading = self._probes.memory.reading(
-            key, partial(process.private_memory, self.pid), SETTLED_EVERY_S if settled else GROWING_EVERY_S
-        )
+        key, every_s = (self.pid, self.stat.started_s), _pace_s(self._uss_growth)
+        reading = self._probes.memory.reading(key, partial(process.private_memory, self.pid), every_s)
         uss = pss = swap = inherited = None
         if reading and reading.value:
             uss, pss, swap, inherited = reading.value
@@ -145,6 +143,13 @@ class Vitals:
             named = (t for t in threads if frames.is_worker(t.frames) or t.name == "MainThread")
             chosen = next(named, None)
         return frames.from_spy(chosen.frames) if chosen else ()
+
+
+def _pace_s(private: Growth) -> float:
+    if private.latest_per_s is None or private.latest_per_s >= GROWING_BYTES_PER_S:
+        return GROWING_EVERY_S
+    flat = private.trend and private.trend.span_s >= FLAT_FOR_S and private.trend.growth < FLAT_BYTES
+    return FLAT_EVERY_S if flat else SETTLED_EVERY_S
 
 
 def _exit_code(wait_status: int) -> int | None:

@@ -1,4 +1,4 @@
-"""The one widget: it shows lines, and sends the terminal only the cells that changed."""
+"""A screen without widgets: it shows lines, and sends the terminal only the cells that changed."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from textual.geometry import Region
+from textual.screen import Screen
 from textual.strip import Strip
-from textual.widget import Widget
 
 from dltop.view.lines import Line, finish
 
@@ -36,9 +36,9 @@ def _changed_cells(old: Line, new: Line, width: int) -> tuple[int, int]:
     return changed.index(True), changed.rindex(True) + 1
 
 
-class Canvas(Widget):
-    DEFAULT_CSS = "Canvas { width: 1fr; height: 1fr; }"
+class Canvas(Screen[None], inherit_bindings=False):
     ALLOW_SELECT = False
+    AUTO_FOCUS = ""
 
     def __init__(self, ascii_only: bool) -> None:
         super().__init__()

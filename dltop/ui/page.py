@@ -1,4 +1,4 @@
-"""What all screens share: a canvas, a line of keys, and for long pages a scroll position."""
+"""What all screens share: a line of keys, and for long pages a scroll position."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.screen import Screen
 
 from dltop.errors import DltopError
 from dltop.ui.canvas import Canvas
@@ -21,17 +19,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Page(Screen[None], inherit_bindings=False):
-    def __init__(self, ascii_only: bool) -> None:
-        super().__init__()
-        self.canvas = Canvas(ascii_only)
-
+class Page(Canvas):
     @property
     def monitor(self) -> Monitor:
         return cast("Monitor", self.app)
-
-    def compose(self) -> ComposeResult:
-        yield self.canvas
 
     def on_resize(self) -> None:
         self.redraw()
@@ -53,7 +44,7 @@ class Page(Screen[None], inherit_bindings=False):
             entry = [(f" {key}", "bold"), (f" {action} ", "dim")]
             footer += entry if length_of(footer + entry) <= width + 1 else []
         body = self.draw(width, height - 1)[: height - 1]
-        self.canvas.show([*body, *[[]] * (height - 1 - len(body)), footer], width)
+        self.show([*body, *[[]] * (height - 1 - len(body)), footer], width)
 
     def in_background(self, work: Callable[[], T], done: Callable[[T | DltopError], None]) -> None:
         """A daemon thread, so that quitting never waits for py-spy or a host."""
