@@ -2,8 +2,10 @@
 
 import asyncio
 import re
+import sys
 import time
 
+import pyte
 import pytest
 from harness import DLTOP, after_batches, chief, diagnosed, snapshot_where, watching
 from snapshots import LINE, Scripted, judged, loader, rank, starved, worker
@@ -85,24 +87,6 @@ def test_every_finding_and_page_survives_any_size_in_ascii():
                 await screen.press("escape")
 
     drive(feed, steps, ascii_only=True)
-
-
-def test_no_row_is_left_over_from_an_earlier_size_or_snapshot():
-    feed, seen, snapshot = Scripted(judged(rank(loader(64)))), [], hung()
-
-    async def arrive(screen):
-        assert "HEALTHY" in screen.text
-        await screen.pilot.resize_terminal(100, 30)
-        feed.current = snapshot
-        await screen.shows("HUNG")
-        await look(screen)
-
-    async def look(screen):
-        seen.append(screen.text)
-
-    drive(feed, arrive, size=(160, 50))
-    drive(feed, look, size=(100, 30))
-    assert seen[0] == seen[1]
 
 
 def test_sorting_selection_and_details():
@@ -224,6 +208,38 @@ def test_a_real_terminal_gets_no_escape_from_the_job_and_only_16_colours(job, en
     codes = {int(code) for found in re.findall(rb"\x1b\[([\d;]+)m", terminal.output) for code in found.split(b";")}
     assert not codes & {38, 48}
     assert bool(codes & set(range(31, 37))) == (not environment)
+
+
+@pytest.mark.parametrize("name", ["train", "写真 e\u0301"])
+def test_the_changes_sent_add_up_to_the_page_drawn_whole(spawn, name):
+    code = f"""
+import time, dltop
+from torch.utils.data import DataLoader
+for batch in dltop.watch(DataLoader(range(10**6), num_workers=2), name={name!r}):
+    if batch == 0:
+        print("READY", flush=True)
+    time.sleep(0.01)
+"""
+    child = spawn([sys.executable, "-c", code])
+    child.line("READY")
+    with Terminal([*DLTOP, "--pid", child.pid, "--interval", "100ms"]) as terminal:
+        terminal.shows("HEALTHY")
+        terminal.type("jsw ")
+        terminal.shows("PAUSED")
+        terminal.type("?")
+        terminal.shows("Keys")
+        help_begins = terminal.output.index(b"\x1b[1;1H", terminal.output.index(b"PAUSED"))
+        terminal.type("?")
+        terminal.shows("PAUSED")
+        terminal.shows("quit")
+    assert cells_after(terminal.output[:help_begins]) == cells_after(terminal.output)
+
+
+def cells_after(output):
+    """Each character and its style, on a terminal that was sent this. The footer may still be on its way."""
+    screen = pyte.Screen(120, 40)
+    pyte.ByteStream(screen).feed(output)
+    return [[screen.buffer[row][column] for column in range(120)] for row in range(39)]
 
 
 def test_bare_dltop_offers_a_list(job):

@@ -25,10 +25,10 @@ class Page(Canvas):
         return cast("Monitor", self.app)
 
     def on_resize(self) -> None:
-        self.redraw()
+        self.redraw(afresh=True)
 
     def on_screen_resume(self) -> None:
-        self.redraw()
+        self.redraw(afresh=True)
 
     def draw(self, width: int, height: int) -> list[Line]:
         raise NotImplementedError
@@ -37,14 +37,14 @@ class Page(Canvas):
         """Each is a key and what it does. Those at the end are dropped first."""
         return ["q quit", "esc back"]
 
-    def redraw(self) -> None:
+    def redraw(self, afresh: bool = False) -> None:
         width, height = self.size if all(self.size) else self.app.size
         footer: Line = []
         for key, _, action in (entry.partition(" ") for entry in self.keys()):
             entry = [(f" {key}", "bold"), (f" {action} ", "dim")]
             footer += entry if length_of(footer + entry) <= width + 1 else []
         body = self.draw(width, height - 1)[: height - 1]
-        self.show([*body, *[[]] * (height - 1 - len(body)), footer], width)
+        self.show([*body, *[[]] * (height - 1 - len(body)), footer], width, afresh)
 
     def in_background(self, work: Callable[[], T], done: Callable[[T | DltopError], None]) -> None:
         """A daemon thread, so that quitting never waits for py-spy or a host."""

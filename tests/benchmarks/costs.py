@@ -257,5 +257,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         os.environ["DLTOP_DIR"] = folder
         for name in sys.argv[1:] or BENCHMARKS:
+            psutil.cpu_times_percent()
             BENCHMARKS[name]()
+            print(f"  (the hypervisor withheld {psutil.cpu_times_percent().steal:.0f}% of the CPU)")
     sys.exit(f"Over budget: {', '.join(missed)}" if missed else 0)
