@@ -223,7 +223,8 @@ for batch in dltop.watch(DataLoader(range(10**6), num_workers=2), name={name!r})
     child = spawn([sys.executable, "-c", code])
     child.line("READY")
     with Terminal([*DLTOP, "--pid", child.pid, "--interval", "100ms"]) as terminal:
-        terminal.shows("HEALTHY")
+        for _ in range(30):
+            terminal.shows("\x1b[1;")  # the step count has changed
         terminal.type("jsw ")
         terminal.shows("PAUSED")
         terminal.type("?")

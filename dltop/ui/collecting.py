@@ -1,4 +1,4 @@
-"""Puts garbage collection off while keys are being pressed: on a large job, it is a pause that a key would feel."""
+"""Puts off collecting old objects while keys are pressed: on a large job, it is a pause that a key would feel."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import gc
 import time
 
 QUIET_S = 2.0
-TOO_MANY_TO_WAIT = 100_000  # objects; a closed page leaves up to a thousand
+YOUNG_COLLECTIONS_AT_MOST = 200  # they go on, and free most of what closed pages leave
 
 
 class CollectorPacer:
@@ -16,7 +16,7 @@ class CollectorPacer:
 
     def hold(self) -> None:
         self._key_at = time.monotonic()
-        gc.set_threshold(TOO_MANY_TO_WAIT)
+        gc.set_threshold(self._usual[0], YOUNG_COLLECTIONS_AT_MOST)
 
     def release_if_quiet(self) -> None:
         if time.monotonic() - self._key_at > QUIET_S:
