@@ -1,6 +1,7 @@
 """The replay against cases whose answer is known, and `tune` and `bench` on real jobs."""
 
 import csv
+import gc
 import json
 import signal
 import subprocess
@@ -67,6 +68,17 @@ def test_persistent_workers_save_each_epochs_start():
     assert [speed([NOTHING] * 20, 0.1, 2, persistent=kept, **short) for kept in (False, True)] == pytest.approx(
         [5, 10], rel=0.01
     )
+
+
+@pytest.mark.parametrize("more", [{}, {"pin": 0.04}, {"epoch_batches": 10, "worker_side_cpu": 1}])
+def test_a_replay_is_freed_without_the_collector(more):
+    gc.collect()
+    gc.disable()
+    try:
+        speed([Work(0.01, 0.1)] * 20, 0.01, 8, **more)
+        assert not [kept for kept in gc.get_objects() if type(kept) is Workload]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.alone

@@ -96,6 +96,10 @@ class _Epoch:
         self.marks: list[tuple[float, float, float]] = []  # time, waiting and CPU so far, as each step ends
         self.clock.resume(self._loop)
         self.clock.run(lambda: len(self.marks) == len(fetches))
+        # The tasks refer back to the epoch, which would keep the workload until a rare full collection.
+        for task in (self._loop, *self._workers):
+            task.close()
+        del self.clock
 
     def _dispatch(self) -> None:
         if self._sent < len(self._fetches):

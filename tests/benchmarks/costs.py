@@ -222,6 +222,15 @@ def many_ranks():
     row("viewer, ten times the workers: CPU", more / cpu, 10, "x", f"{more:.0f}% of a core")
 
 
+def descriptors_at_rest(process, terminal):
+    """A probe holds a few while it runs, and py-spy runs for seconds at a time."""
+    counts = []
+    for _ in range(100):
+        counts.append(process.num_fds())
+        drain(terminal, 0.1)
+    return min(counts)
+
+
 def long_run():
     with ExitStack() as stack:
         child = started(stack, [*HOOKED, sys.executable, HERE / "long_run.py"])
@@ -236,7 +245,7 @@ def long_run():
                 [
                     int(Path(mark).read_text()),
                     *(p.memory_info().rss for p in processes),
-                    *(min(p.num_fds() for _ in range(200)) for p in processes),
+                    *(descriptors_at_rest(p, terminal) for p in processes),
                 ]
             )
             child.tell()
