@@ -14,7 +14,7 @@ from harness import Child
 class Terminal:
     def __init__(self, command, env=None, size=(120, 40)):
         self.master, slave = os.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
+        self.resize(*size)
         environment = {"TERM": "xterm-256color", "LANG": "C.UTF-8", **(env or {})}
         # Opening it by name makes it the session's controlling terminal.
         controlled = ["sh", "-c", 'exec "$@" <"$0"', os.ttyname(slave), *command]
@@ -45,6 +45,9 @@ class Terminal:
     def type(self, keys):
         self._seen = len(self.output)
         os.write(self.master, keys.encode())
+
+    def resize(self, width, height):
+        fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", height, width, 0, 0))
 
     def wait(self):
         while self.read(30):

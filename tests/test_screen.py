@@ -5,12 +5,14 @@ import re
 import sys
 import time
 
+import psutil
 import pyte
 import pytest
-from harness import DLTOP, after_batches, chief, diagnosed, snapshot_where, watching
+from harness import DLTOP, after_batches, chief, diagnosed, snapshot_where, until, watching
 from snapshots import LINE, Scripted, judged, loader, rank, starved, worker
 from terminal import Terminal
 from test_rules import CASES
+from textual.geometry import Region
 
 from dltop.feed.recording import Recorder
 from dltop.feed.replay import ReplayFeed
@@ -67,6 +69,15 @@ def test_everything_fits_80_by_24():
         assert re.search(r"▸ +3 +1004 BLOCKED +42 s +48113 +23 +1.0 GiB +300 MiB +- +100 ms", screen.text)
         assert all(f"{1001 + number} fetching" in screen.text for number in range(3))
         assert "Loop wait  p50 1.0 ms" in screen.text and "q quit  ? help" in screen.text.splitlines()[-1]
+
+    drive(Scripted(hung()), steps)
+
+
+@pytest.mark.parametrize("region", [Region(0, 0, 120, 40), Region(0, 0, 60, 10), Region(70, 20, 30, 8)])
+def test_rows_fill_what_textual_asks_for_as_it_may_lag_behind_a_resize(region):
+    async def steps(screen):
+        rows = screen.app.screen.render_lines(region)
+        assert [len(row.text) for row in rows] == [region.width] * region.height
 
     drive(Scripted(hung()), steps)
 
@@ -234,6 +245,31 @@ for batch in dltop.watch(DataLoader(range(10**6), num_workers=2), name={name!r})
         terminal.shows("PAUSED")
         terminal.shows("quit")
     assert cells_after(terminal.output[:help_begins]) == cells_after(terminal.output)
+
+
+def test_the_whole_screen_comes_back_after_ctrl_z_and_after_a_resize(job):
+    child = job("steady", 2)
+    with Terminal([*DLTOP, "--pid", child.pid]) as terminal:
+
+        def comes_back():
+            begins = len(terminal.output)
+            while cells_after(terminal.output[begins:]) != paused:
+                assert terminal.read(30)
+
+        terminal.shows("quit")
+        terminal.type(" ")
+        terminal.shows("PAUSED")
+        paused = cells_after(terminal.output)
+        terminal.type("\x1a")
+        terminal.shows("\x1b[?1049l")  # the shell has its screen back
+        viewer = psutil.Process(terminal.child.pid)
+        until(lambda: viewer.status() == psutil.STATUS_STOPPED)
+        viewer.resume()
+        comes_back()
+        terminal.resize(100, 30)
+        terminal.shows("\x1b[30;1H\x1b[1m q")  # the keys, on the new last row
+        terminal.resize(120, 40)
+        comes_back()
 
 
 def cells_after(output):

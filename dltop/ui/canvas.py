@@ -79,10 +79,14 @@ class Canvas(Screen[None], inherit_bindings=False):
                 driver.write("".join(moves))
 
     def render_line(self, y: int) -> Strip:
-        width, line = self.size.width, self._shown[y] if y < len(self._shown) else []
-        segments = [Segment(text, _style(style)) for text, style in line]
-        return Strip(Segment.adjust_line_length(segments, width, _style("")), width)
+        return self._strip(y, self.size.width)
 
     def render_lines(self, crop: Region) -> list[Strip]:
         # With no border, padding or background to add, Textual's style pass would only cost time.
-        return [self.render_line(y).crop(crop.x, crop.right) for y in crop.line_range]
+        # Rows fill the crop, not our size: during a resize the two differ, and a short row crashes Textual.
+        return [self._strip(y, crop.right).crop(crop.x) for y in crop.line_range]
+
+    def _strip(self, y: int, width: int) -> Strip:
+        line = self._shown[y] if y < len(self._shown) else []
+        segments = [Segment(text, _style(style)) for text, style in line]
+        return Strip(Segment.adjust_line_length(segments, width, _style("")), width)
