@@ -236,8 +236,8 @@ def long_run():
         child = started(stack, [*HOOKED, sys.executable, HERE / "long_run.py"])
         terminal = stack.enter_context(Terminal([*DLTOP, "--pid", child.pid]))
         readings = []
-        for _ in range(2):  # after a quarter of the run, and at its end
-            while not os.path.exists(mark := f"{os.environ['DLTOP_DIR']}/mark-{len(readings)}"):
+        for moment in ("early", "full", "end"):
+            while not os.path.exists(mark := f"{os.environ['DLTOP_DIR']}/mark-{moment}"):
                 terminal.read(1)
                 terminal.output = b""
             processes = [psutil.Process(pid) for pid in (child.pid, terminal.child.pid)]
@@ -250,13 +250,14 @@ def long_run():
             )
             child.tell()
     names = ("file size", "job's memory", "viewer's memory", "job's descriptors", "viewer's descriptors")
-    for name, early, late in zip(names, *readings, strict=True):
+    for name, early, full, end in zip(names, *readings, strict=True):
+        before, unit = (full, "x at 7 min") if name == "viewer's memory" else (early, "x at 2.5M")
         row(
             f"10M batches, 10k epochs: {name}",
-            late / early,
+            end / before,
             1.05 if "memory" in name else 1,
-            "x at 2.5M",
-            f"{early:,} to {late:,}",
+            unit,
+            f"{early:,} to {full:,} to {end:,}",
         )
 
 

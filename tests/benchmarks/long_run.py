@@ -1,4 +1,4 @@
-"""Ten million batches in ten thousand epochs. Every tenth epoch also starts and stops a worker."""
+"""Epochs of a thousand batches, with three pauses for readings. Every tenth epoch also starts and stops a worker."""
 
 import os
 import sys
@@ -8,21 +8,31 @@ from torch.utils.data import DataLoader
 
 from dltop.hook import run
 
-# The viewer keeps about six minutes of history. The first quarter outlasts that, so later growth is a leak.
-QUARTER_EPOCHS, QUARTER_S = 2500, 420
+HISTORY_FULL_S = 420  # the viewer keeps about six minutes
+
+
+def train(epochs):
+    for epoch in range(1, epochs + 1):
+        for _ in DataLoader(range(1000), collate_fn=len):
+            pass
+        if epoch % 10 == 0:
+            list(DataLoader(range(2), num_workers=1, collate_fn=len))
+
+
+def pause(name):
+    mark = f"{os.environ['DLTOP_DIR']}/mark-{name}"
+    with open(f"{mark}.part", "w") as file:
+        file.write(str(os.path.getsize(run.current().file.path)))
+    os.rename(f"{mark}.part", mark)
+    sys.stdin.readline()
+
 
 print("READY", flush=True)
 began = time.monotonic()
-for epoch in range(1, 10_001):
-    for _ in DataLoader(range(1000), collate_fn=len):
-        pass
-    if epoch % 10 == 0:
-        list(DataLoader(range(2), num_workers=1, collate_fn=len))
-    if epoch <= QUARTER_EPOCHS:
-        time.sleep(max(0, began + QUARTER_S * epoch / QUARTER_EPOCHS - time.monotonic()))
-    if epoch in (QUARTER_EPOCHS, 10_000):
-        mark = f"{os.environ['DLTOP_DIR']}/mark-{epoch // 10_000}"
-        with open(f"{mark}.part", "w") as file:
-            file.write(str(os.path.getsize(run.current().file.path)))
-        os.rename(f"{mark}.part", mark)
-        sys.stdin.readline()
+train(2500)
+pause("early")
+while time.monotonic() - began < HISTORY_FULL_S:
+    train(100)
+pause("full")
+train(10_000)
+pause("end")
