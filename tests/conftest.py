@@ -16,12 +16,13 @@ settings.load_profile(os.environ.get("FUZZ", "quick"))
 
 
 @pytest.fixture(autouse=True)
-def runs(tmp_path, monkeypatch):
+def runs(tmp_path, tmp_path_factory, monkeypatch):
     """The folder of this test's run files."""
     monkeypatch.setenv("DLTOP_DIR", str(tmp_path / "runs"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setenv("PYTHONWARNINGS", "ignore:This DataLoader will create")
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
-    for name in ("DLTOP", "DLTOP_LOG", "NO_COLOR", "COLUMNS", "LINES", "PYTHONDONTWRITEBYTECODE"):
+    for name in ("DLTOP", "DLTOP_KEEP", "DLTOP_LOG", "NO_COLOR", "COLUMNS", "LINES", "PYTHONDONTWRITEBYTECODE"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path / "runs"
 

@@ -32,13 +32,19 @@ def _job(parser: ArgumentParser, remote: bool = True, file: bool = False) -> Non
     parser.add_argument("--in-slurm-job", help=argparse.SUPPRESS)
     parser.set_defaults(host=None, slurm=None, file=None)
     if file:
-        parser.add_argument("file", nargs="?", type=os.path.expanduser, metavar="FILE", help="a run file")
+        parser.add_argument(
+            "file", nargs="?", type=os.path.expanduser, metavar="FILE", help="a run file, or a folder of them"
+        )
     if remote:
         where = parser.add_mutually_exclusive_group()
         where.add_argument(
-            "--host", type=values.hosts, action=_AddUp, metavar="A,B=PID", help="watch these hosts through ssh"
+            "--host",
+            type=values.hosts,
+            action=_AddUp,
+            metavar="A,B=PID",
+            help="these hosts, through ssh; or node[01-16]",
         )
-        where.add_argument("--slurm", type=values.slurm_job, metavar="JOBID", help="watch a SLURM job's nodes")
+        where.add_argument("--slurm", type=values.slurm_job, metavar="JOBID", help="a SLURM job's nodes")
         parser.add_argument("--remote-dltop", metavar="COMMAND", help="how to start dltop there, if not on the PATH")
 
 
@@ -57,13 +63,13 @@ def _interval(parser: ArgumentParser) -> None:
     )
 
 
-def _fail_on(parser: ArgumentParser) -> None:
+def _fail_on(parser: ArgumentParser, caution: str = "") -> None:
     parser.add_argument(
         "--fail-on",
         type=values.alarms,
         action=_AddUp,
         metavar="STATES",
-        help="exit with 3 on these, such as hung,crashed",
+        help=f"exit with 3 on these states or codes, such as hung,crashed{caution}",
     )
 
 
@@ -71,13 +77,37 @@ def _watch(parser: ArgumentParser) -> None:
     _job(parser)
     parser.add_argument("--once", action="store_true", help="print one snapshot and exit")
     parser.add_argument("--json", action="store_true", help="print a snapshot a line")
+    parser.add_argument("--summaries", choices=("all", "asked"), help=argparse.SUPPRESS)
     _interval(parser)
-    _fail_on(parser)
+    _fail_on(parser, ". It looks once, for a few seconds, even under nohup; `dltop guard` watches until the job ends")
     _screen(parser)
     parser.add_argument("--version", action="version", version=f"dltop {dltop.__version__}")
 
 
+def _alerts(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--on",
+        type=values.alarms,
+        action=_AddUp,
+        metavar="STATES",
+        help="the states or codes to alert on (hung,crashed)",
+    )
+    add("--after", type=values.seconds_or_zero, metavar="S", help="once one has been the verdict for this long (0 s)")
+    add("--exec", metavar="COMMAND", help="a shell command to run once an incident, with the snapshot as JSON on stdin")
+
+
+def _guard(parser: ArgumentParser) -> None:
+    _job(parser)
+    _alerts(parser)
+    _ascii(parser)
+    parser.add_argument("--beside", type=float, help=argparse.SUPPRESS)  # when `dltop run` started it
+
+
 def _run(parser: ArgumentParser) -> None:
+    parser.add_argument("--guard", action="store_true", help="start `dltop guard` beside it, writing to its stderr")
+    _alerts(parser)
+    parser.add_argument("--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="[--] COMMAND...")
 
 
@@ -92,7 +122,10 @@ def _dump(parser: ArgumentParser) -> None:
 
 
 def _report(parser: ArgumentParser) -> None:
-    _job(parser, remote=False, file=True)
+    _job(parser, file=True)
+    parser.add_argument("--list", action="store_true", help="list the runs that are on record, the latest first")
+    parser.add_argument("--full", action="store_true", help="add every panel of the run's last moment")
+    parser.add_argument("--only-here", action="store_true", help=argparse.SUPPRESS)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown, for a bug report")
@@ -109,7 +142,12 @@ def _record(parser: ArgumentParser) -> None:
 
 
 def _replay(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=os.path.expanduser, metavar="FILE")
+    parser.add_argument(
+        "file",
+        type=os.path.expanduser,
+        metavar="FILE",
+        help="a recording, saved --json output or a run file; - reads a pipe",
+    )
     parser.add_argument("--json", action="store_true", help="print every snapshot, a line each")
     parser.add_argument("--once", action="store_true", help="print only the last snapshot")
     _screen(parser)
@@ -180,8 +218,9 @@ def _compare(parser: ArgumentParser) -> None:
 
 COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str, str]] = {
     "run": (_run, "launch.run", "start a command with the hook in every Python under it"),
+    "guard": (_guard, "guard.guard", "watch until the job ends, and raise the alarm when it hangs or crashes"),
     "dump": (_dump, "watching.dump", "print the stacks of a job's processes"),
-    "report": (_report, "watching.report", "show how a job ended; default: your latest run"),
+    "report": (_report, "reporting.report", "tell how a run ended and what went wrong in it; default: your latest"),
     "record": (_record, "saving.record", "save a job's snapshots to a file"),
     "replay": (_replay, "saving.replay", "open a recording, with pause and seek"),
     "tune": (_tune, "tuning.tune", "predict the speed of other DataLoader settings, without a restart"),

@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _begin_debug_log(handler: str, words: list[str]) -> None:
-    command = "run" if handler == "launch.run" else " ".join(words)  # a job's arguments can hold secrets
+    command = words[0] if handler in ("launch.run", "guard.guard") else " ".join(words)  # a command can hold secrets
     try:
         debug_log.append(f"dltop {command} ({dltop.__version__}, Python {sys.version}, Linux {os.uname().release})")
     except OSError as error:

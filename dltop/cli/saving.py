@@ -6,13 +6,14 @@ import itertools
 import json
 import os
 import signal
+import sys
 import threading
 import time
 from argparse import Namespace
 from collections.abc import Set
-from contextlib import closing
+from contextlib import closing, suppress
 
-from dltop.cli import console, sources
+from dltop.cli import console, files, sources
 from dltop.cli.watching import print_snapshot
 from dltop.errors import DltopError
 from dltop.export.data import json_line
@@ -58,17 +59,25 @@ def record(options: Namespace) -> int:
 
 
 def replay(options: Namespace) -> int:
+    with files.opened(options.file) as saved, files.as_recording(saved) as path:
+        return _replay(path, options)
+
+
+def _replay(path: str, options: Namespace) -> int:
+    if not sys.stdin.isatty() and sys.stdout.isatty() and options.file in ("-", "/dev/stdin"):
+        with suppress(OSError), open("/dev/tty") as terminal:  # the pipe has been read, and keys must come from here
+            os.dup2(terminal.fileno(), 0)
     if console.interactive() and not options.json and not options.once:
         from dltop.ui import app
 
-        with closing(ReplayFeed(options.file)) as feed:
+        with closing(ReplayFeed(path)) as feed:
             return app.run(feed, 1.0, console.ascii_only(options), options.mouse)
-    with closing(Recording(options.file)) as recording:
+    with closing(Recording(path)) as recording:
         if options.json and not options.once:
             for position in range(len(recording.times)):
                 console.write(json_line(recording.snapshot(position)))
         else:
-            print_snapshot(recording.snapshot(len(recording.times) - 1), options)
+            print_snapshot(recording.with_history(len(recording.times) - 1), options)
         if recording.damaged:
             console.say(f"{options.file} is cut off or damaged; this is its intact part")
     return 0

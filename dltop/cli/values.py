@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
 UNITS_S = {"": 1.0, "ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+MOST_HOSTS = 4096
 
 
 def _items(text: str) -> list[str]:
@@ -94,14 +96,37 @@ def alarms(text: str) -> frozenset[str]:
     return chosen
 
 
+def _numbered(ranges: str) -> list[str]:
+    """`08-10,15` stands for 08, 09, 10 and 15."""
+    numbers: list[str] = []
+    for item in ranges.split(","):
+        ends = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?\s*", item)
+        if not ends or not 0 <= int(ends[2] or ends[1]) - int(ends[1]) < MOST_HOSTS:
+            raise ArgumentTypeError(f"expected rising numbers such as [000-015,020], not [{ranges}]")
+        numbers += (str(number).zfill(len(ends[1])) for number in range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+    return numbers
+
+
+def _expanded(pattern: str) -> list[str]:
+    if re.fullmatch(r"(.*@)?\[[0-9A-Fa-f]*:.*\]", pattern):  # an IPv6 address
+        return [pattern]
+    parts = re.split(r"\[([^][]*)\]", pattern)
+    if any(bracket in part for part in parts[::2] for bracket in "[]"):
+        raise ArgumentTypeError(f"{pattern!r} has a bracket without its other half")
+    choices = [_numbered(part) if place % 2 else [part] for place, part in enumerate(parts)]
+    if math.prod(map(len, choices)) > MOST_HOSTS:
+        raise ArgumentTypeError(f"{pattern!r} stands for over {MOST_HOSTS} hosts")
+    return list(map("".join, itertools.product(*choices)))
+
+
 def hosts(text: str) -> tuple[tuple[str, int | None], ...]:
-    """Hosts as ssh takes them, each with `=PID` if it runs several jobs."""
+    """Hosts as ssh takes them or as SLURM lists them, each with `=PID` if it runs several jobs."""
     found = []
-    for item in _items(text):
-        host, _, number = item.partition("=")
-        if not host or host.startswith("-") or not host.isprintable():
+    for item in re.findall(r"(?:\[[^][]*\]|[^,;\s])+", text) or _items(text):
+        pattern, _, number = item.partition("=")
+        if not pattern or pattern.startswith("-") or not pattern.isprintable():
             raise ArgumentTypeError(f"{item!r} is not a host name")
-        found.append((host, pid(number) if number else None))
+        found += [(host, pid(number) if number else None) for host in _expanded(pattern)]
     return tuple(dict.fromkeys(found))
 
 

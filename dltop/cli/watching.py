@@ -1,4 +1,4 @@
-"""`dltop`, `dltop dump` and `dltop report`."""
+"""`dltop` and `dltop dump`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import closing
 from dltop.cli import console, sources
 from dltop.diagnose.causes import STATE_OF
 from dltop.errors import DltopError
-from dltop.export.data import json_line
+from dltop.export.data import json_line, snapshot_line
 from dltop.feed.base import Feed, Scope, paced, settled
 from dltop.snapshot.schema import SCHEMA, Dumps, Host, Snapshot
 
@@ -35,10 +35,14 @@ def _status(snapshot: Snapshot, options: Namespace, unheard: Iterable[Host]) -> 
     return 0
 
 
+def exit_status(snapshot: Snapshot, options: Namespace) -> int:
+    return _status(snapshot, options, _unheard(snapshot))
+
+
 def _stream(feed: Feed, options: Namespace) -> int:
     since: dict[str, float] = {}
     for snapshot in paced(feed, options.interval):
-        console.write(json_line(snapshot))
+        console.write(snapshot_line(snapshot, with_history=snapshot.ended))
         now, unheard = time.monotonic(), _unheard(snapshot)
         since = {host.name: since.get(host.name, now) for host in unheard}
         overdue = [host for host in unheard if now - since[host.name] >= UNHEARD_FOR_S[host.status]]
@@ -47,24 +51,22 @@ def _stream(feed: Feed, options: Namespace) -> int:
     return 0
 
 
-def _asks_about_leaks(options: Namespace) -> bool:
+def asks_about_leaks(options: Namespace) -> bool:
     return any(STATE_OF.get(alarm, alarm) == "leak" for alarm in options.fail_on or ())
 
 
 def print_snapshot(snapshot: Snapshot, options: Namespace) -> None:
-    from dltop.export import markdown, text
+    from dltop.export import text
 
     if options.json:
-        console.write(json_line(snapshot))
-    elif getattr(options, "markdown", False):
-        console.write(markdown.markdown(snapshot))
+        console.write(snapshot_line(snapshot))
     else:
         console.show(text.report(snapshot, console.width()), options)
 
 
 def _open(options: Namespace) -> Feed:
     try:
-        return sources.running_job(options)
+        return sources.running_job(options, summaries=not options.json)
     except DltopError:
         # A watchdog that comes after the crash must still learn of it.
         if options.fail_on and options.pid and not options.host:
@@ -74,12 +76,16 @@ def _open(options: Namespace) -> Feed:
 
 def watch(options: Namespace) -> int:
     with closing(_open(options)) as feed:
+        if options.summaries:
+            from dltop.cli import summaries
+
+            return summaries.stream(feed, options)
         if options.json and not options.once:
             return _stream(feed, options)
         if options.once or options.fail_on or not console.interactive():
-            snapshot = settled(feed, for_leaks=_asks_about_leaks(options))
+            snapshot = settled(feed, for_leaks=asks_about_leaks(options))
             print_snapshot(snapshot, options)
-            return _status(snapshot, options, _unheard(snapshot))
+            return exit_status(snapshot, options)
         from dltop.ui import app
 
         return app.run(feed, options.interval, console.ascii_only(options), options.mouse)
@@ -89,7 +95,9 @@ def dump(options: Namespace) -> int:
     from dltop.view.stacks import stacks
 
     remote = options.host or options.slurm
-    with closing(sources.running_job(options) if remote else sources.any_run(options, prefer_running=True)) as feed:
+    with closing(
+        sources.running_job(options, True) if remote else sources.any_run(options, prefer_running=True)
+    ) as feed:
         settled(feed, patient=False)
         scope = Scope("process" if options.only else "all", pid=options.only, with_locals=options.locals)
         processes = feed.dump(scope, options.native)
@@ -106,13 +114,3 @@ def dump(options: Namespace) -> int:
     else:
         console.show(stacks(processes, console.width(), options.full), options)
     return 0
-
-
-def report(options: Namespace) -> int:
-    if options.file:
-        snapshot = sources.last_snapshot(options.file)
-    else:
-        with closing(sources.any_run(options)) as feed:
-            snapshot = settled(feed, for_leaks=_asks_about_leaks(options))
-    print_snapshot(snapshot, options)
-    return _status(snapshot, options, _unheard(snapshot))

@@ -116,8 +116,9 @@ class EndedJob:
         self.profile_from = PROFILE_WHEN_WAITING
 
     def snapshot(self) -> Snapshot:
-        ended_at = max(rank.last_seen_at for rank in self._ranks)
-        return Snapshot(ranks=_in_rank_order(self._ranks), time=ended_at, ended=True)
+        ended_at = max(rank.last_seen_at + (rank.silent_s or 0) for rank in self._ranks)
+        ended = all(rank.status != "lost" for rank in self._ranks)
+        return Snapshot(ranks=_in_rank_order(self._ranks), time=ended_at, ended=ended)
 
     def recorded(self) -> dict[int, RecordedRank]:
         return {rank.pid: recorded for rank, recorded in zip(self._ranks, self._recorded, strict=True)}

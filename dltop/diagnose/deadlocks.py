@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -63,7 +64,7 @@ def _kind(rank: Rank) -> Kind:
 def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
     running = [rank for rank in ranks if rank.running]
     waiting = {rank: call for rank in running if (call := call_of(rank))}
-    absent = [rank for rank in running if rank not in waiting]
+    absent = [rank for rank in running if not (waiting and call_of(rank))]
     unseen = max((rank.world_size for rank in ranks), default=0) - sum(rank.status != "lost" for rank in ranks)
     confirmed = bool(waiting) and unseen <= 0
     if not running or not all(stuck.is_stuck(rank, confirmed) for rank in running):
@@ -94,12 +95,12 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
 
 def _absent(absent: list[Rank], waiting: dict[Rank, Call], unseen: int, for_s: float) -> tuple[Kind, Evidence] | None:
     """The odd one out among the ranks that are not known to be in a collective."""
-    lines = [rank.main.frame for rank in absent]
-    odd = min(absent, key=lambda r: (not stuck.handled_error(r), progress.spins(r.main), lines.count(r.main.frame)))
+    lines = Counter(rank.main.frame for rank in absent)
+    odd = min(absent, key=lambda r: (not stuck.handled_error(r), progress.spins(r.main), lines[r.main.frame]))
     if unseen > 0 and progress.spins(odd.main) and for_s < UNSEEN_PEERS_S:
         return None  # that is how a rank waits for one on another host
     evidence = _awaited(odd, waiting)
-    if not waiting and len(absent) > 1 and lines.count(odd.main.frame) == len(absent) and not stuck.handled_error(odd):
+    if not waiting and len(absent) > 1 and lines[odd.main.frame] == len(absent) and not stuck.handled_error(odd):
         return _kind(odd), evidence._replace(summary=f"on every rank, {evidence.summary}", rank=None)
     return _kind(odd), evidence
 
@@ -110,8 +111,10 @@ def _awaited(rank: Rank, waiting: dict[Rank, Call]) -> Evidence:
 
 
 def different_calls(waiting: dict[Rank, Call]) -> Evidence | None:
+    numbered = all(each.number for each in waiting.values())
+
     def side_of(call: Call) -> object:
-        return call.operation, call.number if all(each.number for each in waiting.values()) else None
+        return call.operation, call.number if numbered else None
 
     # A backward pass says only that DDP may be reducing, so it is not told from a recorded all-reduce.
     calls = {

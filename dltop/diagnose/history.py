@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dltop.diagnose import causes
+from collections.abc import Sequence
+
+from dltop.diagnose import causes, incidents
 from dltop.snapshot.schema import Finding, PastFinding, Snapshot
 
 KEPT = 50
 # A finding that comes back within this time is the same episode.
 SAME_EPISODE_S = 20.0
+# How long after a hang, and after a slow spell, a viewer may still name it.
+LATE_S = 2.0, 10.0
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
@@ -23,7 +27,7 @@ def _identity(finding: Finding) -> tuple[object, ...]:
 def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[PastFinding, ...]:
     """The episodes so far, oldest first."""
     episodes = list(earlier or _before_attaching(snapshot))
-    for finding in snapshot.findings:
+    for finding in snapshot.findings[:KEPT]:
         for position, episode in reversed(list(enumerate(episodes))):
             if _identity(episode.finding) == _identity(finding) and snapshot.time - episode.last_at < SAME_EPISODE_S:
                 episodes[position] = PastFinding(episode.first_at, snapshot.time, finding)
@@ -39,6 +43,40 @@ def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[Past
         or (episode.finding.host, episode.finding.rank) not in explained
         or snapshot.time - episode.last_at > SAME_EPISODE_S
     )[-KEPT:]
+
+
+def with_incidents(
+    episodes: Sequence[PastFinding], recorded: Sequence[PastFinding], snapshot: Snapshot
+) -> tuple[PastFinding, ...]:
+    """What this viewer saw and what the hook recorded, with each spell once. The record has the better times."""
+    seen: list[list[PastFinding]] = [[] for _ in recorded]
+    listed = []
+    for episode in episodes:
+        near = [
+            place
+            for place, incident in enumerate(recorded)
+            if incident.finding.state == episode.finding.state != "healthy"
+            and incidents.overlap_s(incident, episode) > -LATE_S[incident.finding.state == "slow"]
+        ]
+        if near:
+            seen[max(near, key=lambda place: incidents.likeness(recorded[place], episode))].append(episode)
+        else:
+            listed.append(episode)
+    ongoing_from = min((r.history[-1].ended_at for r in snapshot.ranks if r.running and r.history), default=None)
+    for incident, own in zip(recorded, seen, strict=True):
+        if present := [episode for episode in own if episode.finding in snapshot.findings]:
+            first_at = min(incident.first_at, present[0].first_at)
+            listed += [present[0]._replace(first_at=first_at, lost_s=incident.lost_s), *present[1:]]
+        elif own or ongoing_from is None or incident.last_at < ongoing_from - incidents.UNRECORDED_S:
+            listed.append(_with_best_cause(incident, own))
+    return tuple(sorted(listed, key=lambda episode: episode.first_at))
+
+
+def _with_best_cause(incident: PastFinding, seen: Sequence[PastFinding]) -> PastFinding:
+    """A viewer has more to go by than the record, but its last figures are from when the spell was fading."""
+    named = [episode for episode in seen if episode.finding.code != "input-wait"]
+    longest = max(named, key=lambda episode: episode.last_at - episode.first_at, default=incident)
+    return incident if longest.finding.code == incident.finding.code else incident._replace(finding=longest.finding)
 
 
 def _before_attaching(snapshot: Snapshot) -> list[PastFinding]:

@@ -20,6 +20,8 @@ def _held_s(rank: Rank, longest_waits: dict[int, float]) -> float:
     overruns = {holdup.batch: holdup.overrun_s for holdup in rank.holdups}
     own_waits = {holdup.batch: holdup.wait_s for holdup in rank.holdups}
     held_s = 0.0
+    if not any(overruns.values()):
+        return held_s
     for batch, wait_s in longest_waits.items():
         left_s = wait_s - own_waits.get(batch, 0)
         for later in range(batch + 1, batch + 2 + LAG_BATCHES):
@@ -47,6 +49,8 @@ def with_waits_for_ranks(ranks: Sequence[Rank]) -> tuple[Rank, ...]:
         moved = min(held - ledger.ranks, ledger.step)
         return rank._replace(ledger=ledger._replace(step=ledger.step - moved, ranks=ledger.ranks + moved))
 
+    if not any(rank.holdups for rank in ranks):
+        return tuple(ranks)
     return tuple(map(corrected, ranks, _held_shares(ranks)))
 
 
@@ -55,7 +59,10 @@ def waits_in_turn(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
     if len(measured) < 2 or any(f.state in ("crashed", "hung") or (f.state == "slow" and f.loader) for f in findings):
         return None
     own = [rank.wait_fraction or 0 for rank in measured]
-    union = min(1.0, sum(own) / len(own) + sum(_held_shares(measured)) / len(measured))
+    # Of the ranks in a host's summary, only the first has its long steps.
+    shares = zip(measured, _held_shares(measured), strict=True)
+    held = [share for rank, share in shares if rank.found is None or any(h.overrun_s for h in rank.holdups)]
+    union = min(1.0, sum(own) / len(own) + sum(held) / max(1, len(held)))
     # They wait about alike, so the first of them is named, and the verdict keeps still.
     worst = next(rank for rank, share in zip(measured, own, strict=True) if share >= max(own) / 2)
     loader = worst.chief_loader

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import signal
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median
 
 from dltop.diagnose import deadlocks, progress, stuck
 from dltop.diagnose.evidence import Evidence
 from dltop.snapshot import units
-from dltop.snapshot.schema import Failure, Finding, Rank
+from dltop.snapshot.schema import EpochCount, Failure, Finding, Rank
 
 MISMATCH_AFTER_S = 10.0
 # A straggler waits at least this many times as much as the middle one of the others.
@@ -42,22 +43,22 @@ def rank_mismatch(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
     # With no stack in a collective, busy GPUs may just as well be evaluating.
     if not any(rank.running and deadlocks.call_of(rank) for rank in ranks) and for_s < deadlocks.UNSEEN_PEERS_S:
         return None
+    by_epoch: dict[tuple[str, int], dict[int, EpochCount]] = defaultdict(dict)
+    for rank in ranks:
+        for name, count in ((other.name, count) for other in rank.loaders for count in other.epoch_counts):
+            by_epoch[name, count.epoch][rank.rank] = count
+    most = {key: max(count.batches for count in counts.values()) for key, counts in by_epoch.items()}
+    all_ended = {key for key, counts in by_epoch.items() if all(count.ended for count in counts.values())}
     for short in ranks:
         # A rank that never had a batch is fed by another, as under accelerate's dispatch, or has an empty shard.
         loader = short.chief_loader if short.batches or any(x.empty_epochs for x in short.loaders) else None
         latest = loader.epoch_counts[-1] if loader and loader.epoch_counts else None
         for own in reversed(loader.epoch_counts) if loader else ():
-            counts = {
-                rank.rank: count
-                for rank in ranks
-                for other in rank.loaders
-                for count in other.epoch_counts
-                if loader and other.name == loader.name and count.epoch == own.epoch
-            }
+            key = loader.name if loader else "", own.epoch
             # Once every rank has ended an epoch and this one has begun the next, its counts did no harm.
-            current = own == latest or not all(count.ended for count in counts.values())
-            if own.ended and current and any(count.batches > own.batches for count in counts.values()):
-                shown = sorted(counts.items(), key=lambda item: item[1].batches)[:COUNTS_SHOWN]
+            current = own == latest or key not in all_ended
+            if own.ended and current and most[key] > own.batches:
+                shown = sorted(by_epoch[key].items(), key=lambda item: item[1].batches)[:COUNTS_SHOWN]
                 listing = ", ".join(f"rank {r}: {c.batches}{'' if c.ended else ' so far'}" for r, c in shown)
                 summary = (
                     "the ranks drew different numbers of batches in epoch "
@@ -90,7 +91,7 @@ def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[F
     by_process = {(rank.host, rank.pid): rank for rank in ranks}
     died = {f: by_process[f.host, f.pid or 0] for f in findings if f.code == "job-died"}
     deaths = {rank: finding for finding, rank in died.items() if rank.world_size > 1}
-    kept = [f for f in findings if f not in deaths.values()]
+    kept = [f for f in findings if f not in died or died[f].world_size == 1]
     if any(rank.status != "died" for rank in ranks):
         # A helper process may iterate a loader too. That its parent killed it is no crash.
         kept = [f for f in kept if f not in died or died[f].ending not in (None, TERMINATED)]
@@ -111,7 +112,8 @@ def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
     raised = any(rank.ending and rank.ending.exception for rank in deaths)
     if not waiting or (raised and not any(map(_timed_out, waiting))):
         return None
-    if any(rank.last_seen_at < min(r.last_seen_at for r in waiting) - SAME_MOMENT_S for rank in absent):
+    first_at = min(rank.last_seen_at for rank in waiting)
+    if any(rank.last_seen_at < first_at - SAME_MOMENT_S for rank in absent):
         return None  # it died first, and the others waited for that reason
     how_long = units.seconds(max(waited[rank] for rank in waiting))
     if absent:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from dltop.diagnose import lockstep, progress, ranks, starvation, together
 from dltop.diagnose.causes import in_loaders, in_rank, with_job_causes
 from dltop.snapshot.schema import STATES, Finding, Rank, Snapshot, State
@@ -16,6 +18,8 @@ def findings_of(rank: Rank) -> list[Finding]:
     """A crash explains a hang, and a hang explains slowness, so each hides the next. Leaks are listed beside them."""
     if rank.status in ("lost", "gone"):
         return []
+    if rank.found is not None:
+        return list(rank.found)
     if not rank.running:
         return _why_it_ended(rank)
     if rank.main.state == "stopped":
@@ -75,10 +79,9 @@ def _is_fed_by_a_peer(rank: Rank, peers: list[Rank]) -> bool:
     return rank.world_size > 1 and not loads and any(peer.batches >= PEER_BATCHES for peer in peers)
 
 
-def _state_of(rank: Rank, findings: list[Finding], peers: list[Rank]) -> State:
-    own = (f.state for f in findings if (f.host, f.pid) in ((rank.host, rank.pid), ("", None)) and f.state != "healthy")
-    if state := next(own, None):
-        return state
+def _state_of(rank: Rank, worst: Mapping[tuple[str, int | None], State], peers: list[Rank]) -> State:
+    if own := [worst[process] for process in ((rank.host, rank.pid), ("", None)) if process in worst]:
+        return min(own, key=STATES.index)
     if not rank.running:
         return "crashed" if rank.status == "died" else "starting" if rank.status == "lost" else "finished"
     return "starting" if _too_early(rank) and not _is_fed_by_a_peer(rank, peers) else "healthy"
@@ -94,7 +97,8 @@ def diagnose(snapshot: Snapshot) -> Snapshot:
     if any(finding.state in ("hung", "crashed") for finding in findings):
         findings = [finding for finding in findings if finding.state not in ("slow", "healthy")]
     findings.sort(key=lambda finding: STATES.index(finding.state))
-    judged = tuple(rank._replace(state=_state_of(rank, findings, peers)) for rank in snapshot.ranks)
+    worst = {(f.host, f.pid): f.state for f in reversed(findings) if f.state != "healthy"}
+    judged = tuple(rank._replace(state=_state_of(rank, worst, peers)) for rank in snapshot.ranks)
     states = {rank.state for rank in judged if rank.running}
     state: State
     if findings and findings[0].state != "healthy":

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from dltop.record.codec import encode
+from dltop.snapshot.schema import HISTORIES_SAVED, Snapshot
 
 
 def json_line(value: Any) -> str:
     return json.dumps(encode(value), separators=(",", ":")) + "\n"
+
+
+def snapshot_line(snapshot: Snapshot, with_history: bool = True) -> str:
+    return json_line(snapshot.with_histories(HISTORIES_SAVED if with_history else 0))
 
 
 def csv_table(fields: Sequence[str], rows: Sequence[Any]) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 
 import dltop
-from dltop.export.text import LOADERS_TOTALLED, loaders_in_full, rank_in_focus, report
+from dltop.export import story
+from dltop.export.text import LOADERS_IN_FULL, loaders_in_full, rank_in_focus, report
 from dltop.snapshot import units
-from dltop.snapshot.schema import Frame, Loader, Rank, Settings, Snapshot
-from dltop.view import fetching, ledger
+from dltop.snapshot.schema import Frame, Loader, Rank, Snapshot
+from dltop.view import fetching, findings, ledger, trials
 from dltop.view.lines import plain, printable
 from dltop.view.verdict import place_of, sentences, subject
 
 WIDTH = 100
+ROWS, FINDINGS = 4, 3  # of each table, and of the list
 
 
 def _escaped(text: object) -> str:
@@ -32,7 +34,7 @@ def _section(title: str, heading: list[str], rows: list[list[object]]) -> list[s
 def _ledgers(snapshot: Snapshot) -> list[str]:
     booked = [
         (rank, span, each, {part.name: share for part, share in ledger.shares(each)})
-        for rank in snapshot.ranks
+        for rank in sorted(snapshot.ranks, key=lambda rank: -(rank.wait_fraction or 0))[: ROWS // 2]
         for span, each in zip(("last", "all"), ledger.distinct(rank.ledger, rank.run_ledger, True), strict=True)
         if each
     ]
@@ -49,7 +51,8 @@ def _ledgers(snapshot: Snapshot) -> list[str]:
         ]
         for rank, span, each, shares in booked
     ]
-    return _section("The training thread's time", ["Rank", "Span", *names], rows)
+    whose = f", in the {ROWS // 2} ranks that wait most" * (len(snapshot.ranks) > ROWS // 2)
+    return _section(f"The training thread's time{whose}", ["Rank", "Span", *names], rows)
 
 
 def _fetching(loader: Loader, whole_run: bool) -> list[str]:
@@ -62,36 +65,62 @@ def _fetching(loader: Loader, whole_run: bool) -> list[str]:
             units.percent(stage.share, loader.estimated) + f" ({fetching.BLURRED_NOTE})" * stage.blurred,
             stage.frame and f"{stage.frame.file}:{stage.frame.line}",
         ]
-        for stage in stages
+        for stage in stages[:ROWS]
         if units.shows(stage.share)
     ]
     slowest: list[list[object]] = [
-        [units.milliseconds(s.ms), s.sample, s.worker, s.file] for s in loader.slowest_samples
+        [units.milliseconds(s.ms), s.sample, s.worker, s.file] for s in loader.slowest_samples[:ROWS]
     ]
     name = _escaped(loader.name)
     return [
-        *_section(f"Stages of {name}{', whole run' * whole_run}", ["Stage", "Package", "Share", "From"], staged),
         *_section(f"Slowest samples of {name}", ["Time", "Sample", "Worker", "File"], slowest),
+        *_section(f"Stages of {name}{', whole run' * whole_run}", ["Stage", "Package", "Share", "From"], staged),
     ]
 
 
-def _settings(ranks: tuple[Rank, ...]) -> list[str]:
-    """Ranks with the same settings share a column. The loaders that were used most come first."""
-    used = sorted((x for rank in ranks for x in rank.loaders), key=lambda loader: -(loader.run.active_s or 0))
-    loaders = list({(loader.name, loader.settings): None for loader in used})
-    shown = loaders[:LOADERS_TOTALLED]
+def _incidents(snapshot: Snapshot) -> list[str]:
+    title, incidents = story.incidents_shown(snapshot)
     rows: list[list[object]] = [
-        [field, *(units.place(value) if isinstance(value, Frame) else value for value in values)]
-        for field, *values in zip(Settings._fields, *(settings for _, settings in shown), strict=True)
-        if any(value is not None for value in values)
+        [
+            findings.when(past),
+            past.finding.code,
+            units.span(past.lost_s),
+            place_of(past.finding, snapshot),
+            subject(past.finding, snapshot) + past.finding.summary,
+        ]
+        for past in incidents
     ]
-    title = "Loader settings" + f", {len(shown)} of {len(loaders)} shown" * (len(shown) < len(loaders))
-    return _section(title, ["Setting", *(_escaped(name) for name, _ in shown)], rows)
+    lines = _section(title, ["When", "Cause", "Lost", "Line", "What was seen"], rows)
+    if saving := story.largest_saving(snapshot):
+        lines += ["", f"**The change that would have saved most:** {_escaped(saving.text)}"]
+    return lines or ["", story.no_incidents(snapshot)]
 
 
-def markdown(snapshot: Snapshot) -> str:
+def _trials(snapshot: Snapshot) -> list[str]:
+    columns = trials.columns_for(snapshot.trials)
+    rows: list[list[object]] = [[column.text(column.value(row)) for column in columns] for row in snapshot.trials]
+    title = f"{trials.title_of(snapshot.trials)}; the rest of this report is about the first"
+    return _section(title, [column.title.capitalize() for column in columns], rows)
+
+
+def _setup(ranks: tuple[Rank, ...]) -> list[str]:
+    """Ranks with the same versions or settings share a line. The loaders that were used most come first."""
+    names = ("Linux", "Python", "torch", "GPU", "ranks", "cores")
+    systems = ((r.kernel, r.python, r.torch, r.gpu and r.gpu.name, r.world_size, r.cpu.usable) for r in ranks)
+    texts = [
+        ", ".join([f"dltop {dltop.__version__}", *(f"{n} {v}" for n, v in zip(names, system, strict=True) if v)])
+        for system in list(dict.fromkeys(systems))[:2]
+    ]
+    used = sorted((x for rank in ranks for x in rank.loaders), key=lambda loader: -(loader.run.active_s or 0))
+    for name, settings in list({(loader.name, loader.settings): None for loader in used})[:LOADERS_IN_FULL]:
+        known = ((field, value) for field, value in settings._asdict().items() if value is not None)
+        texts.append(f"{name}: " + ", ".join(f"{f}={v}" for f, v in known if not isinstance(v, Frame)))
+    return ["", "### Versions and loader settings", "", *(f"- {_escaped(text)}" for text in texts)]
+
+
+def markdown(snapshot: Snapshot, full: bool = False) -> str:
     lines = [f"## dltop report: {snapshot.state}", ""]
-    for finding in snapshot.findings:
+    for finding in snapshot.findings[: None if full else FINDINGS]:
         place = f" At {place_of(finding, snapshot)}." if finding.frame else ""
         place += f" The file is {finding.file}." if finding.file and finding.file not in finding.summary else ""
         lines.append(
@@ -99,15 +128,15 @@ def markdown(snapshot: Snapshot) -> str:
             f"{_escaped(f'{subject(finding, snapshot)}{finding.summary}.{place} {finding.fix}')}"
         )
     if not snapshot.findings:
-        lines.append(f"No findings: {_escaped(sentences(snapshot, None)[0])}.")
-    lines += _ledgers(snapshot)
+        lines.append(f"{_escaped(sentences(snapshot, None)[0][:1].upper() + sentences(snapshot, None)[0][1:])}.")
+    lines += [f"- {_escaped(note)}" for note in story.notes(snapshot)]
+    lines += _trials(snapshot) + _ledgers(snapshot) + _incidents(snapshot)
     if rank := rank_in_focus(snapshot):
-        lines += [line for loader in loaders_in_full(snapshot, rank) for line in _fetching(loader, snapshot.ended)]
-    lines += ["", "### Versions", ""]
-    systems = ((r.kernel, r.python, r.torch, r.gpu and r.gpu.name, r.world_size, r.cpu.usable) for r in snapshot.ranks)
-    rows: list[list[object]] = [[dltop.__version__, *system] for system in dict.fromkeys(systems)]
-    lines += _table(["dltop", "Linux", "Python", "torch", "GPU", "Ranks", "Cores"], rows)
-    lines += _settings(snapshot.ranks)
-    screen = plain(report(snapshot, WIDTH))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", screen))])
-    return "\n".join([*lines, "", "### Measurements", "", f"{fence}text", screen + fence, ""])
+        shown = loaders_in_full(snapshot, rank)[: None if full else 1]
+        lines += [line for loader in shown for line in _fetching(loader, snapshot.ended)]
+    lines += _setup(snapshot.ranks)
+    if full:
+        screen = plain(report(snapshot, WIDTH))
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", screen))])
+        lines += ["", "### Measurements", "", f"{fence}text", screen + fence]
+    return "\n".join([*lines, ""])

@@ -16,7 +16,8 @@ HOT_LINES = 5
 
 def rank_in_focus(snapshot: Snapshot) -> Rank | None:
     """The rank that is to blame, or else the one that waits most."""
-    blamed = [(finding.host, finding.pid) for finding in snapshot.findings[:1]]
+    costliest = sorted(snapshot.earlier, key=lambda past: -(past.lost_s or 0))[:1] if snapshot.ended else []
+    blamed = [(f.host, f.pid) for f in snapshot.findings[:1] or [past.finding for past in costliest]]
     return max(
         snapshot.ranks, key=lambda rank: ((rank.host, rank.pid) in blamed, rank.wait_fraction or 0), default=None
     )

@@ -55,6 +55,9 @@ class Feed(ABC):
     def want_hot_lines(self, wanted: bool) -> None:  # noqa: B027
         """Sample stacks even though the loop does not wait."""
 
+    def want_detail(self, rank: Rank) -> None:  # noqa: B027
+        """This rank is on the screen, so its summary is not enough."""
+
 
 def paced(
     feed: Feed, interval_s: float, stop: threading.Event | None = None, looked_once: bool = False

@@ -10,18 +10,18 @@ from dltop.collect import dumps
 from dltop.collect.job import PROFILE_ALWAYS, PROFILE_WHEN_WAITING, EndedJob, LiveJob
 from dltop.collect.runfile.loader import HookedLoader
 from dltop.debug_log import log
-from dltop.diagnose import limits, stalls, together
-from dltop.diagnose.history import remember
+from dltop.diagnose import incidents, limits, stalls, together
+from dltop.diagnose.history import remember, with_incidents
 from dltop.diagnose.starvation import STARVED_SHARE, lost_share, seen_enough
 from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
 from dltop.feed.base import Feed, Scope
 from dltop.probes.background import Background
-from dltop.snapshot.schema import Advice, Loader, ProcessDump, Rank, Snapshot
+from dltop.snapshot.schema import Advice, Loader, PastFinding, ProcessDump, Rank, Snapshot
 from dltop.tune import remarks, room, what_if
 from dltop.tune.what_if import Tuning
 
-ADVICE_EVERY_S = 15.0
+ADVICE_EVERY_S, JUDGE_THE_PAST_EVERY_S = 15.0, 4.0
 
 
 class LocalFeed(Feed):
@@ -29,6 +29,9 @@ class LocalFeed(Feed):
         self.job, self._stall_after_s = job, stall_after_s
         self.latest = Snapshot()
         self._advice: Background[Advice | None] = Background(duty=0.02, burst_s=1.0)
+        self._episodes: tuple[PastFinding, ...] = ()
+        self._judged: object = None  # what the recorded incidents were last worked out from
+        self._incidents: list[PastFinding] = []
 
     def snapshot(self) -> Snapshot:
         snapshot = stalls.marked(self.job.snapshot(), self._stall_after_s)
@@ -36,10 +39,35 @@ class LocalFeed(Feed):
         ranks = tuple(self._advised(rank, snapshot.ranks) for rank in snapshot.ranks)
         probing = snapshot.probing or (new_suspects and not snapshot.ended) or self._advice.awaiting_first
         snapshot = diagnose(snapshot._replace(ranks=ranks, probing=probing))
+        recorded = self._recorded(snapshot)
+        snapshot = incidents.as_last_copied(snapshot, recorded)
         if (said := _gist(snapshot)) != _gist(self.latest):
             log(said)
-        self.latest = snapshot._replace(earlier=remember(self.latest.earlier, snapshot))
+        self._episodes = remember(self._episodes, snapshot)
+        self.latest = snapshot._replace(earlier=with_incidents(self._episodes, recorded, snapshot))
         return self.latest
+
+    def _recorded(self, snapshot: Snapshot) -> list[PastFinding]:
+        ranks = [rank for rank in snapshot.ranks if rank.hooked]
+        recorded_at = max((rank.history[-1].ended_at for rank in ranks if rank.history), default=0)
+        judged = recorded_at // JUDGE_THE_PAST_EVERY_S, [(rank.pid, rank.status) for rank in ranks]
+        if judged != self._judged:
+            self._judged = judged
+            worst = max(ranks, key=lambda rank: rank.wait_fraction or 0, default=None)
+            found = [incidents.of_rank(self._replayed(rank, ranks) if rank is worst else rank) for rank in ranks]
+            peers = [each for rank, each in zip(ranks, found, strict=True) if rank.world_size > 1]
+            shared = incidents.of_job(peers, all(rank.world_size <= len(peers) for rank in ranks if peers))
+            alone = [each for rank, each in zip(ranks, found, strict=True) if rank.world_size == 1]
+            self._incidents = shared + [x for each in alone for x in incidents.of_job([each], True)]
+        return self._incidents
+
+    def _replayed(self, rank: Rank, ranks: Sequence[Rank]) -> Rank:
+        """For a run that has ended starved, with what other settings would have gained."""
+        loader = max(rank.loaders, key=lost_share, default=None)
+        if rank.running or not rank.history or loader is None or lost_share(loader) < STARVED_SHARE:
+            return rank
+        advised = loader._replace(advice=_advice(self.tracker(rank, loader), rank, loader, ranks))
+        return rank._replace(loaders=tuple(advised if each is loader else each for each in rank.loaders))
 
     def _advised(self, rank: Rank, ranks: Sequence[Rank]) -> Rank:
         """Replay a starved loader in the background, so that its finding can quote numbers."""

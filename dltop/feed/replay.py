@@ -33,7 +33,7 @@ class ReplayFeed(Feed):
         times = self.recording.times
         position = max(0, bisect_right(times, times[0] + self.elapsed_s + 1e-4) - 1)
         if position != self._shown[0]:
-            self._shown = position, self.recording.snapshot(position)
+            self._shown = position, self.recording.with_history(position)
         return self._shown[1]
 
     def dump(self, scope: Scope, native: bool = False) -> list[ProcessDump]:

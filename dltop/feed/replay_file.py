@@ -14,11 +14,11 @@ import struct
 import zlib
 from array import array
 from bisect import bisect_right
-from typing import Any, BinaryIO, TypeVar
+from typing import IO, Any, TypeVar
 
 from dltop.errors import DltopError
 from dltop.record.codec import decode, encode
-from dltop.snapshot.schema import SCHEMA, Dumps, ProcessDump, Snapshot
+from dltop.snapshot.schema import HISTORIES_SAVED, SCHEMA, Dumps, ProcessDump, Snapshot
 
 T = TypeVar("T")
 MAGIC = b"DLTOPREC"
@@ -36,7 +36,7 @@ def _checksum(kind: int, time: float, body: bytes) -> int:
 
 
 class Recorder:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._stream = zlib.compressobj()
         self.snapshots = 0
@@ -46,6 +46,7 @@ class Recorder:
         kind = IN_GROUP if self.snapshots % GROUP_FRAMES else OPENS_GROUP
         if kind == OPENS_GROUP:
             self._stream = zlib.compressobj(9)
+        snapshot = snapshot.with_histories(HISTORIES_SAVED if kind == OPENS_GROUP or snapshot.ended else 0)
         self._write(
             kind, snapshot.time, self._stream.compress(_as_json(snapshot)) + self._stream.flush(zlib.Z_SYNC_FLUSH)
         )
@@ -61,13 +62,6 @@ class Recorder:
 
 def _as_json(value: Any) -> bytes:
     return json.dumps(encode(value), separators=(",", ":")).encode()
-
-
-def is_recording(path: str) -> bool:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
-    with open(path, "rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
 
 
 class Recording:
@@ -143,6 +137,13 @@ class Recording:
     def snapshot(self, position: int) -> Snapshot:
         start = self._group_starts[bisect_right(self._group_starts, position) - 1]
         return self._decode(Snapshot, self._offsets[start : position + 1].tolist())
+
+    def with_history(self, position: int) -> Snapshot:
+        """Only the first snapshot of each group was saved with the ranks' histories."""
+        start, snapshot = self._group_starts[bisect_right(self._group_starts, position) - 1], self.snapshot(position)
+        known = {(rank.host, rank.pid): rank.history for rank in self.snapshot(start).ranks}
+        ranks = (rank._replace(history=rank.history or known.get((rank.host, rank.pid), ())) for rank in snapshot.ranks)
+        return snapshot._replace(ranks=tuple(ranks))
 
     def dump_at(self, position: int) -> tuple[ProcessDump, ...]:
         """The last dump taken up to that snapshot."""

@@ -13,7 +13,11 @@ from dltop.errors import DltopError
 
 # The screen owns the terminal, so ssh must not ask for anything, and must notice a dead link.
 SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=3", "-oServerAliveCountMax=3")
+# With `RemoteCommand` in its config, ssh refuses any other command. OpenSSH knows the option from 7.6 on.
+NO_OTHER_COMMAND = "-oRemoteCommand=none"
 SLURM_TIMEOUT_S = 20
+# The pause after a failure doubles up to these. Each srun uses up one of the job's steps, so it is not tried for ever.
+LONGEST_SSH_PAUSE_S, LONGEST_SRUN_PAUSE_S, MOST_SRUNS = 60.0, 600.0, 16
 
 
 class Transport(NamedTuple):
@@ -32,12 +36,26 @@ class Transport(NamedTuple):
         )
         return [*self.prefix, f"sh -c {shlex.quote(script)}"]
 
+    def pause_s(self, failures: int) -> float | None:
+        """Before the next attempt, after so many in a row have failed. None means no more."""
+        doubled = 2.0 ** min(failures - 1, 16)
+        if self.prefix[0] == "srun":
+            return min(2 * doubled, LONGEST_SRUN_PAUSE_S) if failures < MOST_SRUNS else None
+        return min(doubled, LONGEST_SSH_PAUSE_S)
+
+    def for_older_ssh(self, problem: str) -> Transport | None:
+        if NO_OTHER_COMMAND not in self.prefix or "bad configuration option: remotecommand" not in problem.lower():
+            return None
+        return self._replace(prefix=tuple(word for word in self.prefix if word != NO_OTHER_COMMAND))
+
 
 def over_ssh(hosts: Sequence[tuple[str, int | None]], program: str | None) -> list[Transport]:
     if not shutil.which("ssh"):
         raise DltopError("--host needs the OpenSSH client, and there is no ssh on the PATH")
     return [
-        Transport(host, ("ssh", *SSH_OPTIONS, "--", host), program, ("--pid", str(pid)) if pid else ())
+        Transport(
+            host, ("ssh", *SSH_OPTIONS, NO_OTHER_COMMAND, "--", host), program, ("--pid", str(pid)) if pid else ()
+        )
         for host, pid in hosts
     ]
 

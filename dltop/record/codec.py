@@ -29,6 +29,17 @@ def encode(value: Any) -> Any:
     return value
 
 
+def encode_sparsely(value: Any) -> Any:
+    """Without the fields that have their default, which `decode` fills in."""
+    kind = type(value)
+    if kind is tuple:
+        return [encode_sparsely(item) for item in value]
+    if not isinstance(value, tuple):
+        return encode(value)
+    pairs, defaults = zip(kind._fields, value, strict=True), kind._field_defaults
+    return {name: encode_sparsely(item) for name, item in pairs if name not in defaults or item != defaults[name]}
+
+
 def decode(kind: type[T], value: Any) -> T:
     """Unknown fields are ignored and missing ones take their default, so that versions mix."""
     decoded: T = _decoder(kind)(value)  # type: ignore[arg-type]

@@ -24,6 +24,11 @@ class About(NamedTuple):
     gpu_uuid: str | None = None
     gpu_name: str | None = None
     fault: str | None = None  # why the hook turned itself off
+    ancestor_starts: tuple[int, ...] = ()  # in clock ticks since boot, which tell apart two processes with one PID
+    slurm_jobs: tuple[str, ...] = ()  # the job's id, and that of an array's task
+    elastic: bool = False  # torchrun may start it again
+    folder: str | None = None  # that it was told to put its run file in
+    refusal: str | None = None  # why no folder could be used
 
 
 class Settings(NamedTuple):

@@ -40,6 +40,7 @@ class Kind(IntEnum):
     LOADER = 1
     WORKER = 2
     INLINE = 3  # the training thread as fetcher, with num_workers=0
+    HISTORY = 4
 
 
 class SampleKind(IntEnum):
@@ -90,6 +91,9 @@ class HeaderWords(NamedTuple):
     resumed_at: int
     totals: int
     footprints: int
+    alive_at: int  # when the keeper last saw the process alive
+    gone_at: int  # when it saw that the process had ended
+    copy_errno: int  # why its last copy failed
 
 
 class LoaderWords(NamedTuple):
@@ -166,6 +170,13 @@ class FetchWords(NamedTuple):
     pinnable_bytes: int  # in the last batch that was sized
     file_mark: int  # as `key_mark`, for the span `file`
     traced: int  # 1 while a debugger or a profiler is set on the thread
+
+
+class HistoryWords(NamedTuple):
+    kind: int
+    serial: int
+    slot_bytes: int  # the span `periods` is cut into slots of this size, each with room for one note
+    changes: int
 
 
 class Totals(NamedTuple):

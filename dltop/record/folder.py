@@ -1,16 +1,15 @@
-"""Where run files live, and how many dead ones stay."""
+"""Where run files live."""
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
 import stat
 from contextlib import suppress
 
-SUFFIX = ".dltop"
-DEAD_RUNS_KEPT = 24
-DEAD_BYTES_KEPT = 12 << 20
+SUFFIX, PACKED_SUFFIX = ".dltop", ".gz"
 # Batches need /dev/shm more than dltop does.
 SPARE_BYTES = 16 << 20
 CLOCK_TICK_S = 0.01
@@ -46,21 +45,27 @@ def open_private(folder: str) -> int:
             raise OSError("it belongs to another user")
         if status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX:
             raise OSError("other users can write to it")
-        space = os.fstatvfs(descriptor)
-        if space.f_blocks and space.f_bavail * space.f_frsize < SPARE_BYTES:
-            raise OSError(f"it has less than {SPARE_BYTES >> 20} MiB free")
+        if is_full(descriptor):
+            raise OSError(errno.ENOSPC, f"it has less than {SPARE_BYTES >> 20} MiB free")
     except OSError:
         os.close(descriptor)
         raise
     return descriptor
 
 
+def is_full(folder: str | int) -> bool:
+    with suppress(OSError):
+        space = os.statvfs(folder)
+        return bool(space.f_blocks) and space.f_bavail * space.f_frsize < SPARE_BYTES
+    return False
+
+
 def run_files(folder: str) -> list[tuple[str, os.stat_result]]:
-    """This user's run files in the folder, last written first."""
+    """This user's run files in the folder, gzipped or not, last written first."""
     found = []
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if RUN_NAME.fullmatch(entry.name):
+            if RUN_NAME.fullmatch(entry.name.removesuffix(PACKED_SUFFIX)):
                 with suppress(OSError):
                     status = entry.stat(follow_symlinks=False)
                     if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
@@ -91,14 +96,3 @@ def in_use(path: str) -> bool:
     finally:
         os.close(descriptor)
     return False
-
-
-def prune(folder: str) -> None:
-    kept = kept_bytes = 0
-    for path, status in run_files(folder):
-        with suppress(OSError):  # another rank is pruning too
-            if not in_use(path):
-                kept += 1
-                kept_bytes += status.st_size
-                if kept > DEAD_RUNS_KEPT or (kept > 1 and kept_bytes > DEAD_BYTES_KEPT):
-                    os.unlink(path)

@@ -1,17 +1,20 @@
 """Format 2, which the hook writes. Each file begins with its own layout, so the sections below may change freely."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
 from dltop.record import fields
-from dltop.record.fields import BUCKETS, FetchWords, HeaderWords, Kind, LoaderWords
+from dltop.record.fields import BUCKETS, FetchWords, HeaderWords, HistoryWords, Kind, LoaderWords
 from dltop.record.layout import MAGIC, WORD, Layout, Section, arrange, whole_pages
 from dltop.record.notes import pack_note, unpack_note
+from dltop.record.periods import Periods
 
 VERSION = 2
 MAX_LOADERS, MAX_WORKERS = 16, 2048
 SLOWEST_KEPT, INDICES_KEPT = 8, 32
+PERIOD_BYTES = 816
 MAX_LAYOUT_BYTES, MAX_SECTION_BYTES = 1 << 16, 1 << 26
 
 
@@ -48,12 +51,14 @@ LOADER_LANE = arrange(
 )
 WORKER_LANE = _fetch_lane(Kind.WORKER, 144)
 INLINE_LANE = _fetch_lane(Kind.INLINE, 1024)
-SECTIONS = (HEADER_SECTION, LOADER_LANE, WORKER_LANE, INLINE_LANE)
+HISTORY_LANE = arrange(Kind.HISTORY, HistoryWords._fields, {"periods": Periods.SLOTS * PERIOD_BYTES}, {})
+SECTIONS = (HEADER_SECTION, LOADER_LANE, WORKER_LANE, INLINE_LANE, HISTORY_LANE)
 
 # Each of these holds the index of every word, so that a writer can say `words[LOADER.batches]`.
 HEADER = HeaderWords(*range(len(HeaderWords._fields)))
 LOADER = LoaderWords(*range(len(LoaderWords._fields)))
 FETCH = FetchWords(*range(len(FetchWords._fields)))
+HISTORY = HistoryWords(*range(len(HistoryWords._fields)))
 
 
 class _Contents(NamedTuple):
@@ -68,12 +73,16 @@ def preamble(sections: tuple[Section, ...] = SECTIONS) -> bytes:
 def read_layout(read: Callable[[int, int], bytes]) -> Layout | None:
     """None if the preamble is damaged, or is still being written."""
     note = read(2 * WORD, MAX_LAYOUT_BYTES)
+    return _layout(note[: 4 + int.from_bytes(note[:4], "little")])
+
+
+@functools.lru_cache(maxsize=8)  # a folder's files mostly share one
+def _layout(note: bytes) -> Layout | None:
     contents = unpack_note(_Contents, note)
     if contents is None or not all(map(_is_sound, contents.sections)):
         return None
-    length = 2 * WORD + 4 + int.from_bytes(note[:4], "little")
     has_header = any(section.kind == Kind.HEADER for section in contents.sections)
-    return Layout(whole_pages(length), contents.sections) if has_header else None
+    return Layout(whole_pages(2 * WORD + len(note)), contents.sections) if has_header else None
 
 
 def _is_sound(section: Section) -> bool:

@@ -5,13 +5,22 @@ from __future__ import annotations
 import functools
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
-from dltop.record import fields
+from dltop.record import fields, periods
 from dltop.record.documents import FetchProfile, Incident, Producers, SavedStacks, Settings
-from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, FetchWords, LoaderWords, Phase, SampleKind
+from dltop.record.fields import (
+    PHASE_BITS,
+    PHASE_MASK,
+    UNKNOWN,
+    FetchWords,
+    HistoryWords,
+    LoaderWords,
+    Phase,
+    SampleKind,
+)
 from dltop.record.layout import WORD, Ring, Section, Span
 from dltop.record.notes import unpack_note
 
@@ -184,3 +193,24 @@ class FetchLane(SectionReader[FetchWords]):
         """The saved stacks, if they belong to what it is doing now."""
         saved = self.stacks.value
         return saved if saved and saved.at >= self.progress_at else None
+
+
+class HistoryLane(SectionReader[HistoryWords]):
+    """It is large and changes every few seconds, so only its words are read each time."""
+
+    SMALLEST_SLOT = 64
+
+    def __init__(self, read: Read, offset: int, section: Section) -> None:
+        super().__init__(read, offset, section._replace(spans=()), HistoryWords)
+        self._span, self._changes = section.span("periods"), 0
+        self._decoded: dict[int, periods.Period | None] = {}  # by the hash of a slot's bytes
+        self.periods: Sequence[periods.Period] = ()
+
+    def update(self) -> None:
+        self.update_state()
+        size = self.words.slot_bytes
+        if self.words.changes != self._changes and size >= self.SMALLEST_SLOT:
+            self._changes, raw = self.words.changes, self._read(self._span.offset, self._span.size)
+            slots = (raw[start : start + size] for start in range(0, len(raw), size))
+            self._decoded = {hash(s): self._decoded.get(hash(s)) or unpack_note(periods.Period, s) for s in slots}
+            self.periods = periods.in_order(self._decoded.values())

@@ -5,19 +5,24 @@ from __future__ import annotations
 import os
 import stat
 import struct
+import zlib
 
 from dltop.errors import DltopError
 from dltop.record import format1, format2
 from dltop.record.documents import About, Collective, Incident, SavedStacks, StepProfile
 from dltop.record.fields import Footprint, HeaderWords, Kind, Totals
-from dltop.record.lanes import FetchLane, LoaderLane, SectionReader
+from dltop.record.lanes import FetchLane, HistoryLane, LoaderLane, SectionReader
 from dltop.record.layout import MAGIC, WORD, Layout
 
 MAX_LANES = 4096  # more than a hook makes, so that a damaged file cannot take long
-LANE_READERS: dict[int, type[LoaderLane | FetchLane]] = {
+MAX_UNPACKED_BYTES, HEADER_BYTES = 256 << 20, 128 << 10
+GZIP_MAGIC, GZIP_STREAM = b"\x1f\x8b", 16 + zlib.MAX_WBITS
+Lane = LoaderLane | FetchLane | HistoryLane
+LANE_READERS: dict[int, type[Lane]] = {
     Kind.LOADER: LoaderLane,
     Kind.WORKER: FetchLane,
     Kind.INLINE: FetchLane,
+    Kind.HISTORY: HistoryLane,
 }
 
 
@@ -30,10 +35,11 @@ class OtherFormatError(RunFileError):
 
 
 class RunReader:
-    """An open run file. `update` brings the header and every lane up to date."""
+    """An open run file, or a gzipped one. `update` brings the header and every lane up to date."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, header_only: bool = False) -> None:
         self.path = path
+        self._unpacked: bytes | None = None
         try:
             # Opening a FIFO or a device could block or disturb it.
             if not stat.S_ISREG(os.stat(path).st_mode):
@@ -42,6 +48,7 @@ class RunReader:
         except OSError as error:
             raise RunFileError(f"cannot read {path}: {error.strerror}") from None
         try:
+            self._unpack(HEADER_BYTES if header_only else MAX_UNPACKED_BYTES)
             layout = self._layout()
             self._sections = {section.kind: section for section in layout.sections}
             header = self._sections.pop(Kind.HEADER)
@@ -62,13 +69,18 @@ class RunReader:
         self.footprints = self.header.ring("footprints", Footprint)
         self.loaders: list[LoaderLane] = []
         self.fetchers: list[FetchLane] = []
+        self.history: HistoryLane | None = None
         self.damaged = False
-        self._lanes: dict[tuple[int, int, int], LoaderLane | FetchLane] = {}
+        self._lanes: dict[tuple[int, int, int], Lane] = {}
         self.header.update()
 
     @property
     def words(self) -> HeaderWords:
         return self.header.words
+
+    @property
+    def ended_well(self) -> bool:
+        return bool(self.words.ended) and self.words.exit_status <= 0 and not self.ending.value
 
     def close(self) -> None:
         self._file.close()
@@ -84,11 +96,23 @@ class RunReader:
             loader.update()
         for fetcher in self.fetchers:
             fetcher.update()
+        self.history = next((lane for lane in self._lanes.values() if isinstance(lane, HistoryLane)), None)
+        if self.history:
+            self.history.update()
+
+    def _unpack(self, limit: int) -> None:
+        try:
+            if self._read(0, len(GZIP_MAGIC)) == GZIP_MAGIC:
+                self._unpacked = zlib.decompressobj(GZIP_STREAM).decompress(self._file.read(limit), limit)
+        except (zlib.error, OSError) as error:
+            raise RunFileError(f"cannot read {self.path}: {error}") from None
 
     def _size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size
+        return os.fstat(self._file.fileno()).st_size if self._unpacked is None else len(self._unpacked)
 
     def _read(self, offset: int, size: int) -> bytes:
+        if self._unpacked is not None:
+            return self._unpacked[offset : offset + size].ljust(size, b"\0")
         return os.pread(self._file.fileno(), size, offset).ljust(size, b"\0")
 
     def _layout(self) -> Layout:
@@ -119,5 +143,5 @@ class RunReader:
         self.damaged = offset != self.words.size
         return keys
 
-    def _new_lane(self, offset: int, kind: int) -> LoaderLane | FetchLane:
+    def _new_lane(self, offset: int, kind: int) -> Lane:
         return LANE_READERS[kind](self._read, offset, self._sections[kind])

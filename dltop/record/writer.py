@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from dltop.record import folder, format2
+from dltop.record import folder, format2, pruning
 from dltop.record.format2 import HEADER, HEADER_SECTION
 from dltop.record.layout import WORD, Ring, Section, whole_pages
 from dltop.record.notes import pack_note
@@ -82,7 +82,8 @@ class Address(NamedTuple):
 
 class RunFile:
     def __init__(self, provisional: bool = False) -> None:
-        descriptor, self.path, self.refusal = _create()
+        self.name = folder.new_run_name()
+        descriptor, self.path, self.refusal = _create(self.name)
         status = os.fstat(descriptor)
         self.address = Address(descriptor, status.st_dev, status.st_ino)
         self._serials = itertools.count(1)
@@ -100,7 +101,12 @@ class RunFile:
         """Grow the file by a lane and return its offset."""
         offset = self.header.words[HEADER.size]
         # A store to an unallocated page of a full tmpfs would kill the job with SIGBUS.
-        os.posix_fallocate(self.address.checked(), offset, lane.size)
+        descriptor = self.address.checked()
+        try:
+            os.posix_fallocate(descriptor, offset, lane.size)
+        except OSError as error:
+            place = os.path.dirname(self.path) if self.path else "memory"
+            raise OSError(f"the run file cannot grow in {place}: {error.strerror}") from None
         self.reset_lane(offset, lane)
         self.header.words[HEADER.size] = offset + lane.size
         return offset
@@ -131,9 +137,8 @@ class RunFile:
             os.utime(self.address.checked())
 
 
-def _create() -> tuple[int, str | None, str | None]:
+def _create(name: str) -> tuple[int, str | None, str | None]:
     """The new file's descriptor and path. With no folder to use: a memfd, and the reason."""
-    name = folder.new_run_name()
     refusals = []
     for place in folder.folders():
         try:
@@ -156,7 +161,7 @@ def _create() -> tuple[int, str | None, str | None]:
 def _create_in(place: str, name: str) -> int:
     directory = folder.open_private(place)
     try:
-        folder.prune(place)
+        pruning.prune(place)
         descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, READ_ONLY, dir_fd=directory)
         try:
             with suppress(OSError):  # some network filesystems have no locks

@@ -7,6 +7,7 @@ None means "not measured". Fields may be added, with a default; none may change 
 from typing import Literal, NamedTuple, get_args
 
 SCHEMA = 1
+HISTORIES_SAVED = 8
 
 # The most urgent first. A finding has one of the first five.
 State = Literal["crashed", "hung", "slow", "leak", "healthy", "starting", "finished"]
@@ -477,6 +478,75 @@ class Collective(NamedTuple):
     repeats: int | None = None  # how many of the recent ones that line started
 
 
+class Fetching(NamedTuple):
+    """In one period, the loader that the loop waited for most."""
+
+    loader: str
+    workers: int
+    wait_fraction: float  # this and the next three are shares of the period
+    starting_fraction: float = 0.0  # waiting for an epoch to begin or end
+    sampler_fraction: float = 0.0
+    receiving_fraction: float = 0.0
+    busy_fraction: float | None = None  # of a fetcher's time
+    cpu_fraction: float | None = None  # these two are shares of its busy time
+    core_wait_fraction: float | None = None
+    batch_ms: float | None = None
+    stages: tuple[Stage, ...] = ()
+
+
+class Standstill(NamedTuple):
+    """A spell with no batch, in which one sample was being fetched or the training thread showed no sign of work."""
+
+    began_at: float
+    seconds: float
+    usual_s: float | None = None  # the longest such spell before it; None before the loader's first batch
+    cpu_fraction: float | None = None
+    frame: Frame | None = None
+    loader: str | None = None  # if the loop waited for a fetch
+    worker: int | None = None
+    sample: int | None = None
+    file: str | None = None
+    in_collective: bool = False
+
+
+class Period(NamedTuple):
+    """A stretch of the run in which little changed. It lasts from a few seconds to many hours."""
+
+    began_at: float  # seconds since 1970
+    ledger: Ledger
+    batches: int = 0  # of training
+    gpu_idle: float | None = None
+    rss_bytes: int | None = None  # the highest, of the training process and of its largest worker
+    worker_rss_bytes: int | None = None
+    validation_input: float = 0.0  # this and the next two are shares of the period
+    overrun: float = 0.0  # outside the loaders, when a batch was long overdue
+    core_wait: float = 0.0  # of the training thread
+    fetching: Fetching | None = None
+    lines: tuple[StepLine, ...] = ()
+    contention: Contention | None = None
+    standstill: Standstill | None = None  # the longest that reaches into it
+
+    @property
+    def ended_at(self) -> float:
+        return self.began_at + self.ledger.seconds
+
+
+class Finding(NamedTuple):
+    code: str
+    rank: int | None
+    loader: str | None
+    worker: int | None
+    sample: int | None
+    frame: Frame | None
+    summary: str
+    fix: str
+    state: State = "slow"
+    pid: int | None = None
+    host: str = ""
+    for_s: float | None = None
+    file: str | None = None
+
+
 class Rank(NamedTuple):
     rank: int
     pid: int
@@ -514,6 +584,9 @@ class Rank(NamedTuple):
     run_ledger: Ledger | None = None  # since the first batch
     step: Step = Step()
     holdups: tuple[Holdup, ...] = ()  # only for one of several ranks
+    history: tuple[Period, ...] = ()  # the whole run, oldest first
+    silent_s: float | None = None  # how long it lived on after the hook's thread last ran, if that was long
+    found: tuple[Finding, ...] | None = None  # only in a host's summary, which lacks the evidence for them
 
     @property
     def running(self) -> bool:
@@ -538,32 +611,34 @@ class Rank(NamedTuple):
         return max(self.loaders, key=weight, default=None)
 
 
-class Finding(NamedTuple):
-    code: str
-    rank: int | None
-    loader: str | None
-    worker: int | None
-    sample: int | None
-    frame: Frame | None
-    summary: str
-    fix: str
-    state: State = "slow"
-    pid: int | None = None
-    host: str = ""
-    for_s: float | None = None
-    file: str | None = None
-
-
 class PastFinding(NamedTuple):
     first_at: float
     last_at: float
     finding: Finding
+    lost_s: float | None = None  # known for an incident that the hook recorded
 
 
 class Host(NamedTuple):
     name: str
     status: Literal["connecting", "connected", "ended", "lost"]
     problem: str | None = None
+    given_up: bool = False  # it is not tried again
+
+
+class Trial(NamedTuple):
+    """One of several runs, as of a sweep."""
+
+    state: Literal[State, "running"]
+    summary: str
+    pid: int
+    host: str
+    command: str
+    ranks: int
+    started_at: float
+    seconds: float
+    file: str  # to give to `dltop report`
+    slurm_job: str | None = None
+    input: float | None = None  # the share of the run spent waiting for input
 
 
 class Snapshot(NamedTuple):
@@ -576,6 +651,16 @@ class Snapshot(NamedTuple):
     probing: bool = False  # some first readings are still to come
     earlier: tuple[PastFinding, ...] = ()
     hosts: tuple[Host, ...] = ()
+    trials: tuple[Trial, ...] = ()  # in a report on several runs, failed ones first; the rest is about the first
+
+    def with_histories(self, most: int) -> "Snapshot":
+        """A history is large, so only so many ranks keep theirs: those that were to blame, and then the first."""
+        blamed = {(x.host, x.pid) for x in (*self.findings, *(past.finding for past in self.earlier))}
+        having = [(rank.host, rank.pid) for rank in self.ranks if rank.history]
+        dropped = set(sorted(having, key=lambda process: process not in blamed)[most:])
+        return self._replace(
+            ranks=tuple(r._replace(history=()) if (r.host, r.pid) in dropped else r for r in self.ranks)
+        )
 
 
 class ThreadStack(NamedTuple):
@@ -604,3 +689,10 @@ class Dumps(NamedTuple):
 
     schema: int
     processes: tuple[ProcessDump, ...]
+
+
+class Runs(NamedTuple):
+    """What `dltop report --list --json` prints."""
+
+    schema: int
+    runs: tuple[Trial, ...]

@@ -101,7 +101,7 @@ def _started(plan: Plan, combination: Combination, seed: int) -> Iterator[tuple[
                 stderr=log,
                 pass_fds=[writing],
                 start_new_session=True,
-                env={**hooked_environment(os.environ), "DLTOP": "1", "DLTOP_DIR": scratch},
+                env={**hooked_environment(os.environ), "DLTOP": "1", "DLTOP_KEEP": "0", "DLTOP_DIR": scratch},
             )
         except OSError as error:
             raise DltopError(f"cannot run {plan.python}: {error.strerror}") from None

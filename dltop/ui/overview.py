@@ -36,6 +36,9 @@ class TablePage(Page):
     def rows(self) -> Sequence[Any]:
         raise NotImplementedError
 
+    def ordered(self) -> Sequence[Any]:
+        return table.sort(self.rows(), self.columns, self.order)
+
     def identity(self, row: Any) -> object:
         raise NotImplementedError
 
@@ -50,7 +53,7 @@ class TablePage(Page):
 
     def selection(self) -> tuple[int, Any]:
         """The selected row and its position. Until the user picks one, it is the first row at fault."""
-        rows = table.sort(self.rows(), self.columns, self.order)
+        rows = self.ordered()
         picked = (pair for pair in enumerate(rows) if self.identity(pair[1]) == self._picked)
         blamed = (pair for pair in enumerate(rows) if self.is_culprit(pair[1]))
         return next(picked, None) or next(blamed, None) or (0, rows[0] if rows else None)
@@ -86,7 +89,7 @@ class TablePage(Page):
         self.redraw()
 
     def _pick(self, position: int, middle: int | None) -> None:
-        if rows := table.sort(self.rows(), self.columns, self.order):
+        if rows := self.ordered():
             self._picked, self._middle = self.identity(rows[min(len(rows) - 1, max(0, position))]), middle
             self.redraw()
 
@@ -132,6 +135,12 @@ class TablePage(Page):
         rank, loader = self.focus_of()
         if rank:
             self.app.push_screen(HotLinesPage(self.session, rank, loader))
+
+    def action_timeline(self) -> None:
+        from dltop.ui.timeline import TimelinePage
+
+        if rank := self.focus_of()[0]:
+            self.app.push_screen(TimelinePage(self.session, rank))
 
     def action_tune(self) -> None:
         from dltop.ui.panels import TunePage
@@ -179,13 +188,23 @@ class RankPage(TablePage):
         choices = self.choices()._replace(whole_run=self._whole_run, children=self._with_children)
         if rank is None:
             return dashboard.job_page(self.session.snapshot, choices, width, height)
+        self.session.feed.want_detail(rank)
         return dashboard.rank_page(self.session.snapshot, rank, loader, choices, width, height)
 
     def hints(self) -> list[str]:
         rank, live = self.focus_of()[0], not self.session.replay
         hints = ["quit", "help", *["ranks"] * bool(self._rank), *["pause", "seek"] * (not live), "stacks", "details"]
         hints += ["loader"] * bool(rank and len(rank.loaders) > 1)
-        hints += ["findings", "hot lines", *["tune"] * live, "filter", "sort", "whole run", *["pause"] * live]
+        hints += [
+            "findings",
+            "timeline",
+            "hot lines",
+            *["tune"] * live,
+            "filter",
+            "sort",
+            "whole run",
+            *["pause"] * live,
+        ]
         return hints + ["children"] * any(worker.children for worker in self.rows())
 
     def action_leave(self) -> None:
@@ -230,17 +249,23 @@ class JobPage(TablePage):
     def rows(self) -> Sequence[Rank]:
         return ranks.filtered(self.session.snapshot.ranks, self.wanted)
 
+    def ordered(self) -> Sequence[Rank]:
+        return ranks.in_order(self.session.snapshot, self.wanted, self.order)
+
     def identity(self, row: Rank) -> object:
         return row.host, row.pid
 
     def is_culprit(self, row: Rank) -> bool:
-        return any((f.host, f.pid) == (row.host, row.pid) for f in self.session.snapshot.findings[:1])
+        findings = self.session.snapshot.findings
+        return bool(findings) and (findings[0].host, findings[0].pid) == (row.host, row.pid)
 
     def focus_of(self) -> tuple[Rank | None, Loader | None]:
         rank: Rank | None = self.selection()[1]
         return rank, loaders.leading(rank) if rank else None
 
     def draw(self, width: int, height: int) -> list[Line]:
+        if rank := self.selection()[1]:
+            self.session.feed.want_detail(rank)
         return dashboard.job_page(self.session.snapshot, self.choices(), width, height)
 
     def hints(self) -> list[str]:
@@ -252,6 +277,7 @@ class JobPage(TablePage):
             "rank",
             "stacks",
             "findings",
+            "timeline",
             "hot lines",
             "filter",
             "sort",

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dltop.snapshot.schema import Loader, Rank, Snapshot, Worker
-from dltop.view import fetching, findings, ledger, loaders, plots, ranks, table, training, workers
+from dltop.view import fetching, findings, ledger, loaders, plots, ranks, table, timeline, training, workers
 from dltop.view.heading import heading
 from dltop.view.layout import ALL, Claim, Panel, most_needed, shared
 from dltop.view.lines import Line, padded, rule
@@ -23,9 +23,9 @@ LOWEST_PLOT = 2
 ON_SCREEN: tuple[Claim, ...] = (
     ("table", 3), ("time", 5), ("table", 6), ("first", 2), ("slowest", 1), ("loaders", 1), ("plots", 1),
     ("table", 10), ("time", 7), ("first", 4), ("second", 2), ("found", 2), ("time", 9), ("loaders", 6),
-    ("table", 18), ("time", ALL), ("first", 8), ("slowest", 4), ("second", 5), ("found", 4), ("plots", 4),
-    ("loaders", 11), ("table", ALL), ("first", 10), ("slowest", 6), ("second", 8), ("plots", 7), ("found", 8),
-    ("loaders", ALL),
+    ("run", 4), ("table", 18), ("time", ALL), ("first", 8), ("slowest", 4), ("second", 5), ("found", 4),
+    ("plots", 4), ("loaders", 11), ("table", ALL), ("first", 10), ("slowest", 6), ("second", 8), ("plots", 7),
+    ("found", 8), ("loaders", ALL),
 )
 # The findings are printed in full at the end.
 IN_PRINT: tuple[Claim, ...] = (
@@ -33,7 +33,7 @@ IN_PRINT: tuple[Claim, ...] = (
 )
 AMONG_RANKS: tuple[Claim, ...] = (
     ("table", 6), ("time", 2), ("table", ALL), ("time", ALL), ("first", 2), ("second", 2), ("found", 2),
-    ("first", 7), ("second", 6), ("found", 8), ("first", 10),
+    ("run", 4), ("first", 7), ("second", 6), ("found", 8), ("first", 10),
 )
 # fmt: on
 
@@ -142,6 +142,7 @@ def rank_page(
     if height is None:
         return top + printed_panels(rank, loader, choices, width, False)
     panels = _rank_panels(rank, loader, choices, width, False)
+    panels["run"] = partial(timeline.panel, snapshot, rank, width)
     panels["found"] = partial(findings.in_brief, snapshot, width)
     return top + shared(panels, ON_SCREEN, height - len(top))
 
@@ -164,7 +165,7 @@ def _rank_table(snapshot: Snapshot, ordered: Sequence[Rank], choices: Choices, w
 def job_page(snapshot: Snapshot, choices: Choices, width: int, height: int | None) -> list[Line]:
     """Rows that the table of ranks leaves free explain the selected rank."""
     top = _top(snapshot, None, None, choices.mode, width, height)
-    ordered = table.sort(ranks.filtered(snapshot.ranks, choices.wanted), ranks.columns_for(snapshot), choices.order)
+    ordered = ranks.in_order(snapshot, choices.wanted, choices.order)
     panels: dict[str, Panel] = {
         "time": partial(_job_time, snapshot, width),
         "table": partial(_rank_table, snapshot, ordered, choices, width),
@@ -172,5 +173,6 @@ def job_page(snapshot: Snapshot, choices: Choices, width: int, height: int | Non
     if height is not None and ordered:
         rank = ordered[choices.selected or 0]
         panels |= _explaining(rank, loaders.leading(rank), False, width, False, whose=f"Rank {rank.rank}: ")
+        panels["run"] = partial(timeline.panel, snapshot, rank, width)
         panels["found"] = partial(findings.in_brief, snapshot, width)
     return top + shared(panels, AMONG_RANKS, height and height - len(top))

@@ -7,41 +7,56 @@ from dltop.snapshot.schema import Finding, PastFinding, Snapshot
 from dltop.view.lines import STATE_STYLES, Line, clipped, length_of, rule, wrapped
 from dltop.view.verdict import led_by, subject, summary_of
 
+MOST_IN_FULL = 32
+
 
 def _past(snapshot: Snapshot) -> list[PastFinding]:
     return [episode for episode in reversed(snapshot.earlier) if episode.finding not in snapshot.findings]
 
 
-def _when(episode: PastFinding) -> str:
-    return " to ".join(dict.fromkeys(map(units.moment, episode[:2])))
+def incidents_of(snapshot: Snapshot) -> list[PastFinding]:
+    """Oldest first, and without advice."""
+    return [episode for episode in snapshot.earlier if episode.finding.state != "healthy"]
 
 
-def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int) -> list[Line]:
+def when(episode: PastFinding) -> str:
+    first, last = map(units.moment, episode[:2])
+    return first if first == last else f"{first} to {last.removeprefix(first[: -len('00:00:00')])}"
+
+
+def past_in_full(episode: PastFinding, snapshot: Snapshot, width: int, with_fix: bool = True) -> list[Line]:
+    lost = f", {units.span(episode.lost_s)} lost" if episode.lost_s else ""
+    return _finding(episode.finding, when(episode) + lost, snapshot, width, with_fix)
+
+
+def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int, with_fix: bool = True) -> list[Line]:
     lines: list[Line] = [[(f" {finding.code}", STATE_STYLES.get(finding.state, "bold")), (f"  {when}", "dim")]]
     lines += wrapped(subject(finding, snapshot) + finding.summary, width, 3)
-    if finding.file:
+    if finding.file and (with_fix or finding.file not in finding.summary):
         lines += wrapped(f"File: {finding.file}", width, 3)
     if frame := finding.frame:
         lines += wrapped(f"At: {frame.file}:{frame.line} {frame.function}", width, 3)
     if led := led_by(finding, snapshot):
         words, frame = led
         lines += wrapped(f"{words.capitalize()}: {frame.file}:{frame.line} {frame.function}", width, 3)
-    return lines + wrapped(f"Fix: {finding.fix}", width, 3)
+    return lines + wrapped(f"Fix: {finding.fix}", width, 3) * with_fix
 
 
 def findings(snapshot: Snapshot, width: int) -> list[Line]:
     lines = [rule("Findings", width)]
     since = {episode.finding: episode.first_at for episode in snapshot.earlier}
-    for finding in snapshot.findings:
+    for finding in snapshot.findings[:MOST_IN_FULL]:
         lines += _finding(
             finding, f"seen since {units.moment(since[finding])}" if finding in since else "", snapshot, width
         )
+    if rest := snapshot.findings[MOST_IN_FULL:]:
+        lines.append([(f" And {len(rest)} more, which the JSON has.", "dim")])
     if not snapshot.findings:
         lines.append([(" None now.", "dim")])
     if past := _past(snapshot):
         lines.append(rule("Earlier in the run", width))
         for episode in past:
-            lines += _finding(episode.finding, _when(episode), snapshot, width)
+            lines += past_in_full(episode, snapshot, width)
     if notes := list(
         dict.fromkeys(note for rank in snapshot.ranks for note in (*rank.notes, rank.stack_problem) if note)
     ):
@@ -57,13 +72,17 @@ def in_brief(snapshot: Snapshot, width: int, rows: int) -> list[Line]:
     for episode in _past(snapshot):
         if episode.finding.state != "healthy" and episode.finding.code not in told:
             told.add(episode.finding.code)
-            others.append((_when(episode), episode.finding))
+            others.append((when(episode), episode.finding))
     if not others or rows < 2:
         return []
     shown = others[: rows - 1]
-    lines = [rule("Also found" + f", {len(shown)} of {len(others)} shown" * (len(shown) < len(others)), width)]
-    when_width = max(len(when) for when, _ in shown)
-    for when, finding in shown:
-        line = [(f" {when:<{when_width}}  ", "dim"), (finding.code, STATE_STYLES.get(finding.state, "bold"))]
+    title = "Also found" + f", {len(shown)} of {len(others)} shown" * (len(shown) < len(others))
+    return [rule(title, width), *a_line_each(shown, snapshot, width)]
+
+
+def a_line_each(dated: list[tuple[str, Finding]], snapshot: Snapshot, width: int) -> list[Line]:
+    lines, date_width = [], max(len(date) for date, _ in dated)
+    for date, finding in dated:
+        line = [(f" {date:<{date_width}}  ", "dim"), (finding.code, STATE_STYLES.get(finding.state, "bold"))]
         lines.append([*line, ("  " + clipped(summary_of(finding, snapshot), width - length_of(line) - 2), "")])
     return lines

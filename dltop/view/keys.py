@@ -41,6 +41,7 @@ KEYS = {
         Key({"d": "stacks"}, "show stacks", "stacks"),
         Key({"h": "hot_lines"}, "show the stages, hot lines and slowest samples in full", "hot lines"),
         Key({"t": "tune"}, "predict the speed of other settings", "tune"),
+        Key({"l": "timeline"}, "show the whole run on a timeline", "timeline"),
     ),
     "among ranks": (
         Key({"enter": "open"}, "open the selected rank", "rank"),
@@ -69,6 +70,12 @@ KEYS = {
         Key({"u": "unfold"}, "show every frame and thread, or fold them again", "unfold"),
         Key({"w": "save"}, "write the stacks to a file", "save"),
         Key({"d": "take"}, "read the stacks again", "again"),
+    ),
+    "on the timeline": (
+        Key({"+,=,up": "zoom(2)", "-,down": "zoom(0.5)"}, "zoom in or out", "zoom"),
+        Key({"left": "move(-0.25)", "right": "move(0.25)"}, "go back or forward by a quarter of the view", "move"),
+        Key({"n": "incident(1)", "p": "incident(-1)"}, "go to the next or the previous incident", "incident"),
+        Key({"w": "whole"}, "show the whole run again", "all of it"),
     ),
     "in a replay": (
         Key({"left": "app.seek(-10)", "right": "app.seek(10)"}, "go back or forward by 10 s", "seek"),

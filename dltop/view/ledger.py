@@ -79,7 +79,10 @@ def _bar(ledger: Ledger, width: int) -> Line:
 def rows(recent: Ledger | None, whole: Ledger | None, width: int) -> list[Line]:
     """One for each that is known. The bars have one width, so that they can be compared."""
     named = [(f"Last {units.span(recent.seconds)}", recent)] if recent else []
-    named += [("Whole run", whole)] if whole else []
+    return named_rows(named + ([("Whole run", whole)] if whole else []), width)
+
+
+def named_rows(named: Sequence[tuple[str, Ledger]], width: int) -> list[Line]:
     room = width - LABEL_WIDTH - max((length_of(_legend(ledger)) for _, ledger in named), default=0)
     bar_width = min(WIDEST_BAR, room // BAR_STEP * BAR_STEP)
     if bar_width < NARROWEST_BAR:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from dltop.diagnose import deadlocks
 from dltop.snapshot import units
-from dltop.snapshot.schema import Loader, Rank, Snapshot
-from dltop.view import table
+from dltop.snapshot.schema import STATES, Loader, Rank, Snapshot
+from dltop.view import hosts, table
 from dltop.view.lines import STATE_STYLES
 from dltop.view.table import Column, text_or_dash
 
 # These columns are left out while no rank has a value for them.
 OPTIONAL = ("STEP", "PEERS", "IDLE", "GPU%", "COLLECTIVE")
+MANY_RANKS = 16
 
 
 def _chief(rank: Rank) -> Loader:
@@ -119,6 +120,9 @@ def columns_for(snapshot: Snapshot) -> tuple[Column, ...]:
         for column in COLUMNS
         if column.title not in OPTIONAL or any(column.value(rank) is not None for rank in snapshot.ranks)
     ]
+    short = hosts.short_names(frozenset(rank.host for rank in snapshot.ranks))
+    host_width = min(max([hosts.USUAL_WIDTH, *map(len, short.values())]), 3 * hosts.USUAL_WIDTH)
+    columns[1] = columns[1]._replace(width=host_width, text=short.__getitem__)
     if any(column.title == "COLLECTIVE" for column in columns):
         columns.sort(key=lambda column: column.title not in early)
     return tuple(columns)
@@ -130,6 +134,16 @@ def filtered(rows: Sequence[Rank], wanted: str) -> Sequence[Rank]:
         return [rank.rank, rank.host, rank.pid, _rank_state(rank), _collective(rank), place]
 
     return [rank for rank in rows if table.matches(facts(rank), wanted)] if wanted else rows
+
+
+def in_order(snapshot: Snapshot, wanted: str, order: table.Order) -> list[Rank]:
+    """Where there are too many to see at once, those in trouble come first, until the user picks an order."""
+    rows = filtered(snapshot.ranks, wanted)
+    if order != table.Order() or len(snapshot.ranks) <= MANY_RANKS:
+        return table.sort(rows, columns_for(snapshot), order)
+    blamed, sound = [(finding.host, finding.pid) for finding in snapshot.findings[:1]], STATES.index("healthy")
+    urgency = {state: min(place, sound) for place, state in enumerate(STATES)}
+    return sorted(rows, key=lambda r: ((r.host, r.pid) not in blamed, urgency.get(r.state, sound), r.rank))
 
 
 def style_of(rank: Rank) -> str:

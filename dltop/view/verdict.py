@@ -7,6 +7,7 @@ import os
 from dltop.diagnose import deadlocks, progress
 from dltop.snapshot import frames, units
 from dltop.snapshot.schema import Finding, Frame, Rank, Snapshot
+from dltop.view import hosts
 from dltop.view.lines import STATE_STYLES, Line, clipped, wrapped
 
 LONG_OUTSIDE_S = 10.0
@@ -75,7 +76,10 @@ def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
         return "waiting for the first snapshot", ""
     advice = f"Advice: {top.summary}. {top.fix}" if top else " ".join(rank.notes[:1])
     if snapshot.state == "finished":
-        return _finished(rank), "" if rank.hooked else advice
+        return _finished(rank) + _incidents_cost(snapshot), "" if rank.hooked else advice
+    if snapshot.state == "starting" and rank.status == "lost":
+        copied = f"the job still ran on {rank.host} when its run file was last copied"
+        return "no host is answering, so nothing here is current" if snapshot.hosts else copied, advice
     usual = (_starting if snapshot.state == "starting" else _healthy)(rank)
     if pause := _pause(snapshot, rank):
         return pause if snapshot.state == "healthy" else f"{usual}; {pause}", advice
@@ -90,6 +94,8 @@ def _pause(snapshot: Snapshot, rank: Rank) -> str | None:
         for each in ranks
         if each.pause and each.pause.for_s >= LONG_OUTSIDE_S and not progress.awaited_loader(each)
     ]
+    if not paused:
+        return None
     waiting = {
         each: call
         for each in paused
@@ -127,10 +133,13 @@ def _finished(rank: Rank) -> str:
     )
 
 
+def _incidents_cost(snapshot: Snapshot) -> str:
+    lost = [past.lost_s for past in snapshot.earlier if past.lost_s and past.finding.state != "healthy"]
+    return f"; {units.plural(len(lost), 'incident')} cost {units.span(sum(lost))}" if lost else ""
+
+
 def _starting(rank: Rank) -> str:
     loader = rank.chief_loader
-    if rank.status == "lost":
-        return "no host is answering, so nothing here is current"
     if loader is None:
         return "no DataLoader is in use yet" if rank.has_torch else "this process has not imported torch"
     if not loader.estimated and not loader.batches:
@@ -173,7 +182,8 @@ def _age(snapshot: Snapshot) -> str:
 
 
 def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int | None) -> list[Line]:
-    label = f" {snapshot.state.upper()}{_age(snapshot)} "
+    copied = snapshot.state == "starting" and not snapshot.hosts and any(r.status == "lost" for r in snapshot.ranks)
+    label = f" {'RUNNING' if copied else snapshot.state.upper()}{_age(snapshot)} "
     summary, fix = sentences(snapshot, rank)
     if more := sum(finding.state != "healthy" for finding in snapshot.findings[1:]):
         summary += f" (+{more} more)"
@@ -186,15 +196,7 @@ def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int |
     first = said[0][0][0][indent:] if said else ""
     style = f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"
     rest: list[Line] = [[(text, "bold") for text, _ in line] for line in said[1:]]
-    return [[(label, style), (" " + first, "bold")], *rest, *advised, *_lost_hosts(snapshot, width)]
-
-
-def _lost_hosts(snapshot: Snapshot, width: int) -> list[Line]:
-    lost = [host for host in snapshot.hosts if host.status == "lost"]
-    if not lost:
-        return []
-    names = ", ".join(host.name for host in lost)
-    return [[(clipped(f" LOST {names}: {lost[0].problem}. Reconnecting.", width), "bad")]]
+    return [[(label, style), (" " + first, "bold")], *rest, *advised, *hosts.unheard(snapshot, width)]
 
 
 def _cut(lines: list[Line], count: int, width: int) -> list[Line]:

@@ -15,7 +15,11 @@ from dltop.record import folder
 from dltop.record.ranks import Place, place_from
 from dltop.record.reader import RunFileError, RunReader
 
-HELPER_MARKS = ("multiprocessing.resource_tracker", "compile_worker", "wandb")
+HELPER_MARKS = ("multiprocessing.resource_tracker", "compile_worker", "wandb", "dltop_keeper")
+
+
+class NoPythonError(DltopError):
+    """The process may yet start one."""
 
 
 class Member(NamedTuple):
@@ -233,7 +237,7 @@ def attach(pid: int) -> tuple[Stat, list[Member]]:
         raise DltopError(f"PID {pid} does not let its own user look into it: run dltop with sudo")
     if not _may_inspect(root.pid) and owner:
         raise DltopError(f"PID {pid} belongs to {_user_name(owner)}: run dltop as that user")
-    raise DltopError(f"PID {pid} ({root.name}) is not a Python process, and has none under it")
+    raise NoPythonError(f"PID {pid} ({root.name}) is not a Python process, and has none under it")
 
 
 def _may_inspect(pid: int) -> bool:

@@ -1,49 +1,31 @@
-"""Finds the run files that jobs have left behind."""
+"""Finds the runs that jobs have left behind: in the folders that they write to, and among the kept copies."""
 
 from __future__ import annotations
 
 import os
-import re
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from dltop.collect.jobs import runs as headers
 from dltop.collect.jobs.discovery import job_file_of, run_file_of
+from dltop.collect.jobs.runs import FRESH_HEARTBEAT_S, Run
 from dltop.errors import DltopError
 from dltop.probes import procfs
-from dltop.record import clock, folder
-from dltop.record.documents import About
+from dltop.record import clock, copies, folder
 from dltop.record.reader import RunFileError, RunReader
 
-# Ranks of one job create their files within this time of each other.
-SAME_JOB_WITHIN_S = 600
-LOOPBACK_MASTER = re.compile(r"\bMASTER_ADDR=(localhost|127\.[\d.]+|::1)( |$)")
-FRESH_HEARTBEAT_S = 2.0
+# A run on this host that is this recent is the one meant, even while a job on another host is newer.
+JUST_RAN_S = 3600.0
 Found = int | list[str]  # the PID of a job that still runs, or else the run file of each rank
+Job = list[Run]
 
 
-class Run(NamedTuple):
-    path: str
-    pid: int
-    about: About
-    started_wall: float
-    last_wall: float
-    beating: bool
-    provisional: bool  # the process had only imported torch
-    uneventful: bool  # and then it ended well
-
-
-def _run(path: str) -> Run:
-    with closing(RunReader(path)) as reader:
-        words, about = reader.words, reader.about.value or About()
-        ended_well = bool(words.ended) and not words.exit_status and not reader.ending.value
-    now = time.monotonic_ns() - clock.namespace_offset_ns() + about.clock_offset_ns
-    beating = not words.ended and about.boot == clock.boot_id() and now - words.heartbeat < FRESH_HEARTBEAT_S * 1e9
-    last_wall = (words.started_wall + (words.ended or words.heartbeat) - words.started) / 1e9
-    provisional = words.provisional == 1
-    return Run(
-        path, words.pid, about, words.started_wall / 1e9, last_wall, beating, provisional, provisional and ended_well
-    )
+class Wanted(NamedTuple):
+    pid: int | None = None  # of a launcher, rank or worker, or of a sweep's parent
+    slurm_job: str | None = None
+    hosts: Sequence[str] | None = None  # whose copies count; None for all
 
 
 def _worker_pids(run: Run) -> set[int]:
@@ -53,99 +35,163 @@ def _worker_pids(run: Run) -> set[int]:
     return set()
 
 
-def _runs_in(places: list[str]) -> list[Run]:
-    runs = []
-    for place in places:
-        for path, _ in folder.run_files(place):
-            with suppress(RunFileError):
-                runs.append(_run(path))
-    return sorted((run for run in runs if not run.uneventful), key=lambda run: run.last_wall, reverse=True)
-
-
 def _writer_of(run: Run) -> int | None:
-    """The PID, as seen from here, of the process that still writes the file."""
+    """The PID, as seen from here, of the process that still writes the file, or the one that this is a copy of."""
+    if run.path.endswith(folder.PACKED_SUFFIX):
+        held = run_file_of(run.pid) if run.is_open_ended else None
+        name = os.path.basename(run.path).removesuffix(folder.PACKED_SUFFIX)
+        return run.pid if held and name in procfs.link(held) else None
     with suppress(OSError):
         if folder.in_use(run.path):
             for pid in (run.pid, *procfs.process_table()):
                 if (held := run_file_of(pid)) and os.path.samefile(held, run.path):
                     return pid
-            if run.beating:
+            if run.beating and headers.read(run.path).words.gone_at <= 0:
                 time.sleep(FRESH_HEARTBEAT_S)  # or it was killed a moment ago, and its workers hold the file
-                if _run(run.path).beating:
+                if headers.read(run.path).beating:
                     raise DltopError(f"{run.path} is still being written by a process that is not visible from here")
     return None
 
 
-def _apart_s(one: Run, other: Run) -> float:
-    return abs(one.started_wall - other.started_wall)
+def found(job: Job) -> Found:
+    return next(filter(None, map(_writer_of, job)), None) or [run.path for run in job]
 
 
-def _may_be_peers(one: Run, other: Run) -> bool:
-    """Jobs reuse a master port, so the same launcher's variables are not enough."""
-    ours, theirs = one.about, other.about
-    if not ours.job or (ours.job, ours.world_size) != (theirs.job, theirs.world_size) or ours.rank == theirs.rank:
+def is_running(run: Run) -> bool:
+    if run.words.ended or run.words.gone_at > 0:
         return False
-    if ours.host != theirs.host and LOOPBACK_MASTER.search(ours.job):
-        return False
-    # It is the processes that must overlap: one rank can die before another has made its file.
-    both_alive_from = max(one.started_wall - ours.age_s, other.started_wall - theirs.age_s)
-    return both_alive_from <= min(one.last_wall, other.last_wall) and _apart_s(one, other) < SAME_JOB_WITHIN_S
-
-
-def _job_of(run: Run, others: list[Run]) -> Found:
-    peers = {run.about.rank: run}
-    rivals = [other for other in others if other.about.rank == run.about.rank and not other.provisional]
-    for other in sorted(others, key=lambda other: (other.provisional, _apart_s(run, other))):
-        # A rank that hangs on into the next run overlaps both. It belongs to the one that it began with.
-        closer = (rival for rival in rivals if _apart_s(rival, other) < _apart_s(run, other))
-        if _may_be_peers(run, other) and not any(_may_be_peers(rival, other) for rival in closer):
-            peers.setdefault(other.about.rank, other)
-    for peer in peers.values():
-        if pid := _writer_of(peer):
-            return pid
-    return [peer.path for peer in peers.values()]
+    try:
+        return run.runs_elsewhere or _writer_of(run) is not None
+    except DltopError:
+        return True
 
 
 def by_file(path: str) -> Found:
     """The job that wrote the file, with its other ranks if their files lie beside it."""
-    return _job_of(_run(path), _runs_in([os.path.dirname(path) or "."]))
+    run = headers.read(path)
+    return found(headers.job_of(run, headers.in_folders([os.path.dirname(path) or "."]) if run.about.job else ()))
 
 
-def _without_bystanders(runs: list[Run], asked_for: int | None) -> list[Run]:
-    """A process that only imported torch is no job if one ran above, below or beside it: it is a launcher or helper."""
+def in_folder(place: str) -> list[Job]:
+    """The latest first. The folder may be the one above the copies."""
+    runs = headers.without_bystanders(headers.in_folders([place, os.path.join(place, "runs")]), None)
+    if not runs:
+        raise DltopError(f"{place} is not a dltop run file, and the folder holds none{_lack_of_room([place])}")
+    return headers.jobs_of(_without_helpers(runs), runs)
 
-    def place(run: Run) -> tuple[int, int]:
-        return run.about.rank, run.about.world_size
 
-    def serves(run: Run, job: Run) -> bool:
-        overlap = max(run.started_wall, job.started_wall) <= min(run.last_wall, job.last_wall) + FRESH_HEARTBEAT_S
-        is_rank = job.about.world_size > 1 or not job.provisional
-        launches = run.pid in job.about.ancestors and is_rank
-        helps = job.pid in run.about.ancestors and (run.about.world_size == 1 or place(run) == place(job))
-        beside = not job.provisional and run.about.world_size == 1 and run.pid != asked_for
-        return overlap and (launches or helps or beside)
+def same_host(one: str, other: str) -> bool:
+    """As ssh takes it or as the host calls itself, with or without its domain."""
+    one, other = (name.rpartition("@")[2].lower() for name in (one, other))
+    return one == other or one.startswith(f"{other}.") or other.startswith(f"{one}.")
 
-    return [run for run in runs if not (run.provisional and any(serves(run, job) for job in runs))]
+
+def _visible(wanted: Wanted, listing: bool) -> list[Run]:
+    chosen = folder.chosen_folder()
+    # Scripts set DLTOP_DIR to a new folder, so that the latest run can only be their own.
+    own_only = chosen and os.path.isdir(chosen) and not (listing or wanted.pid or wanted.slurm_job)
+
+    def counts(run: Run) -> bool:
+        if os.path.dirname(run.path) != copies.place():
+            return True
+        on_host = wanted.hosts is None or any(same_host(host, run.about.host) for host in wanted.hosts)
+        return on_host and (not own_only or run.about.folder == chosen)
+
+    return list(filter(counts, headers.in_folders([*folder.folders(), copies.place()])))
+
+
+def _without_helpers(runs: Sequence[Run]) -> list[Run]:
+    """A process that a training process started may iterate a loader too, and outlast it."""
+    by_pid: dict[tuple[str, int], list[Run]] = {}
+    for run in runs:
+        by_pid.setdefault((run.about.boot, run.pid), []).append(run)
+
+    def parent_of(run: Run) -> Run | None:
+        above = (each for pid in run.about.ancestors for each in by_pid.get((run.about.boot, pid), ()))
+        return None if run.about.job else next((x for x in above if x.last_wall >= run.started_wall), None)
+
+    return [parent_of(run) or run for run in runs]
+
+
+def _of_pid(pid: int, runs: Sequence[Run]) -> list[Run]:
+    """PIDs are used again, and on other hosts too. The latest process here that had this one is meant."""
+    stat = procfs.stat(pid)
+    if running := stat is not None and not stat.ended:
+        began = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + (stat.started_s if stat else 0)
+        runs = [run for run in runs if run.about.boot == clock.boot_id() and run.last_wall >= began - 1]
+
+    def process(run: Run) -> object:
+        about, above = run.about, run.about.ancestors.index(pid)
+        return about.boot, about.ancestor_starts[above : above + 1]
+
+    runs = sorted(runs, key=lambda run: not run.is_from_here)
+    latest = next((run for run in runs if pid == run.pid or pid in run.about.ancestors), None)
+    if latest is None:
+        local = (run for run in runs if not running and not run.path.endswith(folder.PACKED_SUFFIX))
+        return [run for run in local if pid in _worker_pids(run)][:1]
+    own = [run for run in runs if run.pid == pid and run.about.boot == latest.about.boot]
+    if own and own[0].last_wall >= latest.started_wall:
+        return own[:1]
+    return _without_helpers([run for run in runs if pid in run.about.ancestors and process(run) == process(latest)])
+
+
+def _is_of_slurm_job(run: Run, job: str) -> bool:
+    ids = run.about.slurm_jobs
+    return (
+        job in ids or any(each.startswith(f"{job}_") for each in ids) or f"SLURM_JOB_ID={job}" in run.about.job.split()
+    )
+
+
+def jobs(wanted: Wanted, listing: bool = False) -> list[Job]:
+    """Every job under a PID or of a SLURM job, the latest first. With neither: the last one, or all for a `listing`."""
+    runs = headers.without_bystanders(_visible(wanted, listing), wanted.pid)
+    if wanted.pid:
+        matching = _of_pid(wanted.pid, runs)
+    elif wanted.slurm_job:
+        matching = _without_helpers([run for run in runs if _is_of_slurm_job(run, wanted.slurm_job)])
+    elif listing:
+        matching = _without_helpers(runs)
+    else:
+        just_ran = (run for run in runs if run.is_from_here and time.time() - run.last_wall < JUST_RAN_S)
+        last = next(just_ran, None) or next(iter(runs), None)
+        matching = [_without_helpers(runs)[runs.index(last)]] if last else []
+    return headers.jobs_of(matching, runs)
+
+
+def kept_from(host: str, pid: int | None) -> list[Job]:
+    """The jobs of another host that there are copies of, the latest first."""
+    runs = [run for run in headers.in_folders([copies.place()]) if same_host(host, run.about.host)]
+    runs = headers.without_bystanders(runs, pid)
+    return headers.jobs_of([run for run in runs if pid in (None, run.pid, *run.about.ancestors)], runs)
+
+
+def _lack_of_room(places: Sequence[str]) -> str:
+    full = [place for place in places if folder.is_full(place)]
+    return f"; {' and '.join(full)} {'has' if len(full) == 1 else 'have'} filled up, so no run is written there" * bool(
+        full
+    )
+
+
+def nothing_found(wanted: Wanted) -> DltopError:
+    whose = f"PID {wanted.pid}" if wanted.pid else f"SLURM job {wanted.slurm_job}" if wanted.slurm_job else "you"
+    places = [*folder.folders(), copies.place()]
+    others = "; `dltop report --list` shows the runs that there are" * bool(folder.run_files(copies.place()))
+    why = _lack_of_room(places) or others or ": only a job with the hook leaves one"
+    return DltopError(f"no run file for {whose} in {', '.join(places)}{why}")
+
+
+def is_alive(pid: int | None) -> bool:
+    stat = procfs.stat(pid) if pid else None
+    return stat is not None and not stat.ended
 
 
 def latest(pid: int | None) -> Found:
-    """The last run of a PID, be it a launcher's, rank's or worker's; with none, this user's last run."""
-    stat = procfs.stat(pid) if pid else None
-    running = stat is not None and not stat.ended
-    if pid and running and job_file_of(pid):
+    """The last run on this host of a PID, be it a launcher's, rank's or worker's; with none, this user's last run."""
+    if pid and is_alive(pid) and job_file_of(pid):
         return pid
-    runs = _without_bystanders(_runs_in(folder.folders()), pid)
-    matching = [run for run in runs if pid in (None, run.pid)] or [run for run in runs if pid in run.about.ancestors]
-    if pid and not running:
-        matching = matching or [run for run in runs if pid in _worker_pids(run)]
-    if matching and pid is None and not matching[0].about.job:
-        # A helper process may outlast the training process that started it.
-        last = matching[0]
-        parents = [r for r in runs if r.pid in last.about.ancestors and r.last_wall >= last.started_wall]
-        matching = parents or matching
-    if matching:
-        return _job_of(matching[0], runs)
-    if pid and running:
+    wanted = Wanted(pid, hosts=[os.uname().nodename])
+    if matching := jobs(wanted):
+        return found(matching[0])
+    if pid and is_alive(pid):
         return pid
-    whose = f"PID {pid}" if pid else "you"
-    raise DltopError(f"no run file for {whose} in {', '.join(folder.folders())}: only a job with the hook leaves one")
+    raise nothing_found(wanted)

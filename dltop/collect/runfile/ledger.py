@@ -25,8 +25,8 @@ def _since(totals: Sequence[Totals], span_s: float) -> Totals:
     return Totals(*map(sub, latest, _NOTHING if whole else next(earlier, totals[0])))
 
 
-def _ledger(spent: Totals) -> Ledger | None:
-    if spent.span_ns < MIN_SPAN_NS:
+def ledger_of(spent: Totals, shortest_ns: int = MIN_SPAN_NS) -> Ledger | None:
+    if spent.span_ns < shortest_ns:
         return None
     suspended = min(1.0, max(0, spent.suspended_ns) / spent.span_ns)
     waiting = min(1 - suspended, max(0, spent.input_ns) / spent.span_ns)
@@ -38,7 +38,7 @@ def _ledger(spent: Totals) -> Ledger | None:
 
 def ledgers(totals: Sequence[Totals], window_s: float) -> tuple[Ledger | None, Ledger | None]:
     """For the recent window, and for the whole run."""
-    return (_ledger(_since(totals, window_s)), _ledger(totals[-1])) if totals else (None, None)
+    return (ledger_of(_since(totals, window_s)), ledger_of(totals[-1])) if totals else (None, None)
 
 
 def _line(line: SavedLine, share: float) -> StepLine:

@@ -7,8 +7,10 @@ import signal
 import time
 from collections import defaultdict
 
+from dltop.collect.jobs import runs
 from dltop.collect.processes.family import Family
 from dltop.collect.runfile import ledger, pauses
+from dltop.collect.runfile.history import History
 from dltop.collect.runfile.loader import HookedLoader, failure_of
 from dltop.collect.runfile.profiles import Profiles
 from dltop.collect.runfile.workers import Moment, recorded_growth, saved_stack
@@ -25,7 +27,7 @@ from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, 
 
 BATCHES_TO_TELL = 32
 WINDOW_S = 15.0
-SLOW_EXIT_NS = 2_000_000_000
+SLOW_EXIT_NS, SILENT_NS = 2_000_000_000, 3_000_000_000
 CTRL_C = 128 + signal.SIGINT
 
 
@@ -34,6 +36,7 @@ class RecordedRank:
         self.reader = reader
         self.loaders: dict[LoaderLane, HookedLoader] = {}
         self._profiles: dict[LoaderLane, Profiles] = {}
+        self._history = History()
         self.main_stack: tuple[Frame, ...] = ()
         self.last_moment, self.heartbeat_age_s = 0, 0.0
         self.exits_slowly = False
@@ -110,6 +113,8 @@ class RecordedRank:
             run_ledger=whole,
             step=ledger.step_of(reader.step.value, totals, window_s),
             holdups=self._holdups(loaders, now) if about.world_size > 1 else (),
+            history=self._history.of(reader),
+            silent_s=None if recording else self._silent_s(),
         )
 
     def workers_left_later(self) -> bool:
@@ -127,7 +132,13 @@ class RecordedRank:
     def _how_it_ended(self, ending: Failure | None) -> Status:
         if self.reader.words.ended:
             return "died" if ending else "finished"
+        if runs.of_reader(self.reader).runs_elsewhere:
+            return "lost"
         return "gone" if self.about.fault else "died"  # a hook that is off cannot note a clean exit
+
+    def _silent_s(self) -> float | None:
+        silent_ns = self.reader.words.alive_at - self._last_sign()
+        return silent_ns / 1e9 if silent_ns > SILENT_NS and not (self.reader.words.ended or self.about.fault) else None
 
     def _last_sign(self) -> int:
         reader = self.reader
@@ -209,6 +220,16 @@ class RecordedRank:
         if self.reader.words.suspended_ns > 0:
             spell = units.seconds(self.reader.words.suspended_ns / 1e9)
             notes.append(f"The job was suspended for {spell}, which does not count as waiting or fetching.")
+        if self.about.refusal:
+            notes.append(f"The run file is only in memory, since dltop cannot use {self.about.refusal}.")
+        if 0 < (problem := self.reader.words.copy_errno) < 256:
+            notes.append(f"No copy of this run could be kept in the home folder: {os.strerror(problem)}.")
+        run = runs.of_reader(self.reader)
+        if run.is_open_ended and not run.runs_elsewhere:
+            notes.append(
+                f"The job still ran when it was last copied, at {units.moment(run.last_wall)}. Then it was killed "
+                "along with all around it, or its host went down, or the home folder took no more copies."
+            )
         return tuple(notes)
 
 

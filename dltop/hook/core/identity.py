@@ -8,11 +8,11 @@ import time
 from contextlib import suppress
 
 import dltop
-from dltop.record import clock
+from dltop.record import clock, folder
 from dltop.record.documents import About
 from dltop.record.ranks import place_from
 
-ANCESTORS_KEPT = 3
+ANCESTORS_KEPT = 6
 PARENT, STARTED = 4, 22
 
 
@@ -30,6 +30,19 @@ def _ancestors() -> tuple[int, ...]:
     return tuple(chain)
 
 
+def _starts(pids: tuple[int, ...]) -> tuple[int, ...]:
+    starts = []
+    with suppress(OSError, ValueError):
+        for pid in pids:
+            starts.append(_status_field(pid, STARTED))
+    return tuple(starts)
+
+
+def _slurm_jobs() -> tuple[str, ...]:
+    job, array, task = (os.environ.get(f"SLURM_{name}_ID", "")[:20] for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
+    return tuple(filter(None, (job, array and task and f"{array}_{task}")))
+
+
 def _age_s() -> float:
     with suppress(OSError, ValueError):
         return time.clock_gettime(time.CLOCK_BOOTTIME) - _status_field("self", STARTED) / os.sysconf("SC_CLK_TCK")
@@ -37,14 +50,18 @@ def _age_s() -> float:
 
 
 def describe_process() -> About:
-    torch = sys.modules.get("torch")
+    torch, ancestors = sys.modules.get("torch"), _ancestors()
     return About(
         argv=tuple(str(word)[:120] for word in sys.argv[:1]),  # arguments can hold secrets
         host=os.uname().nodename,
         boot=clock.boot_id(),
         clock_offset_ns=clock.namespace_offset_ns(),
         age_s=_age_s(),
-        ancestors=_ancestors(),
+        ancestors=ancestors,
+        ancestor_starts=_starts(ancestors),
+        slurm_jobs=_slurm_jobs(),
+        elastic="TORCHELASTIC_RUN_ID" in os.environ,
+        folder=folder.chosen_folder(),
         cores=len(os.sched_getaffinity(0)),
         kernel=os.uname().release,
         python=sys.version.split()[0],

@@ -18,7 +18,7 @@ from dltop.hook.core.spells import Mark, Spell, Spells
 from dltop.hook.core.step_places import Place, Sign
 from dltop.hook.core.step_sampler import Booking, Gap, StepSampler
 from dltop.hook.core.ticking import SECOND, SLICE_NS, Moment
-from dltop.record.documents import SavedLine, SavedStep, StepProfile
+from dltop.record.documents import Rival, SavedLine, SavedStep, StepProfile
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Phase, Totals, Witness
 from dltop.record.format2 import HEADER, LOADER
 from dltop.record.writer import Region
@@ -33,16 +33,34 @@ class Ledger:
         self._header, self._words = header, header.words
         self._steps, self._contention, self._spells = StepSampler(), Contention(), Spells()
         self.among_ranks = False
-        self._began = self._suspended_before = self._input_ns = 0
+        self.began = self._suspended_before = self._input_ns = 0
         self._ticked_at = self._totals_at = self._profile_at = 0
         self._waited: dict[Slot, int] = {}
         self._inner: set[Slot] = set()  # loaders that another one draws from, whose waits are part of that one's
         self._lines: dict[Booking, list[float]] = {}  # recent samples, and all
         self._recent_samples = 0.0
+        self._new_waits: Counter[Slot] = Counter()  # these two since the history last took them
+        self._new_lines: Counter[Booking] = Counter()
+
+    @property
+    def core_wait_ns(self) -> int:
+        return self._contention.core_wait_ns
+
+    @property
+    def rival(self) -> Rival | None:
+        return self._contention.rival
+
+    def training(self, slots: Sequence[Slot]) -> list[Slot]:
+        """The loaders whose batches are the loop's steps."""
+        return [slot for slot in _training(slots) if slot not in self._inner]
+
+    def take_waits_and_lines(self) -> tuple[Counter[Slot], Counter[Booking]]:
+        taken, (self._new_waits, self._new_lines) = (self._new_waits, self._new_lines), (Counter(), Counter())
+        return taken
 
     def sample(self, slots: Sequence[Slot], frames: dict[int, FrameType], ident: int | None, moment: Moment) -> None:
         """`ident` is that of the training thread."""
-        if not self._began or ident is None or ident not in frames:
+        if not self.began or ident is None or ident not in frames:
             return
         self._contention.sample(frames, moment)
         trainer = self._words[HEADER.thread_id]
@@ -66,16 +84,17 @@ class Ledger:
 
     def tick(self, slots: Sequence[Slot], threads: Iterable[tuple[int, Thread]], own_delay_ns: int, now: int) -> None:
         waited_ns = self._new_waits_ns(slots, now)
-        if not self._began:
+        if not self.began:
             # Start-up says nothing of the steady state, so the ledger begins with the first batch.
+            self._new_waits.clear()
             if any(slot.region.words[LOADER.batches] for slot in slots):
-                self._began, self._suspended_before = now, self._words[HEADER.suspended_ns]
+                self.began, self._suspended_before = now, self._words[HEADER.suspended_ns]
                 self._ticked_at = self._profile_at = now
             return
         self._input_ns += min(waited_ns, now - self._ticked_at)
         self._ticked_at = now
         self._contention.tick(threads, self._words[HEADER.thread_id], own_delay_ns, now)
-        totals = self._totals(now)
+        totals = self.totals(now)
         self._take_samples()
         self._spells.add(self._mark(slots, totals))
         if now - self._totals_at >= TOTALS_EVERY_NS:
@@ -95,14 +114,15 @@ class Ledger:
             self._waited[slot] = max(waited_ns, before.get(slot, 0))
             if slot in own and slot not in self._inner:
                 new_ns += self._waited[slot] - before.get(slot, 0)
+                self._new_waits[slot] += self._waited[slot] - before.get(slot, 0)
         self._inner.intersection_update(slots)
         return new_ns
 
-    def _totals(self, now: int) -> Totals:
+    def totals(self, now: int) -> Totals:
         sampled = self._steps.ns
         return Totals(
             at=now,
-            span_ns=now - self._began,
+            span_ns=now - self.began,
             input_ns=self._input_ns,
             pause_ns=sampled["pause"] + sampled["prompt"],
             excused_ns=sampled["validation"] + sampled["prompt"],
@@ -115,9 +135,8 @@ class Ledger:
 
     def _mark(self, slots: Sequence[Slot], totals: Totals) -> Mark:
         batches: Counter[object] = Counter()
-        for slot in _training(slots):
-            if slot not in self._inner:
-                batches[slot.settings.dataset, slot.settings.batch_size] += slot.region.words[LOADER.batches]
+        for slot in self.training(slots):
+            batches[slot.settings.dataset, slot.settings.batch_size] += slot.region.words[LOADER.batches]
         other_ns = totals.input_ns + totals.pause_ns + totals.gc_ns + totals.ranks_ns + totals.suspended_ns
         at = totals.at if any(slot.waiting for slot in slots) else max(s.region.words[LOADER.left_at] for s in slots)
         return Mark(at, batches, other_ns, self._contention.core_wait_ns)
@@ -128,12 +147,13 @@ class Ledger:
             counts[:] = counts[0] + count, counts[1] + count
             if booking.part == "step":
                 self._spells.places[booking.place] += count
+        self._new_lines.update(self._steps.counts)
         self._steps.counts.clear()
 
     def _save_profile(self, now: int) -> None:
         fading = 0.5 ** ((now - self._profile_at) / HALF_LIFE_NS)
         self._recent_samples += (now - self._profile_at) / SLICE_NS
-        samples, whole = self._recent_samples, (now - self._began) / SLICE_NS
+        samples, whole = self._recent_samples, (now - self.began) / SLICE_NS
         ranked = sorted(self._lines.items(), key=lambda item: -max(item[1][0] / samples, item[1][1] / whole))
         # The middle one of the latest spells is the present step, so a single long step does not count.
         latest, quick = self._spells.latest[len(self._spells.latest) // 2 :][:1], self._spells.quick

@@ -7,6 +7,7 @@ import time
 from dltop.hook.core import frames, guard, watchdog
 from dltop.hook.core.fetch_sampler import FetchSampler
 from dltop.hook.core.guard import contained
+from dltop.hook.core.history import History
 from dltop.hook.core.ledger import Ledger
 from dltop.hook.core.progress import Progress
 from dltop.hook.core.slots import Slot, Slots
@@ -28,6 +29,7 @@ class Rounds:
         self._stacks = frames.StackSaver(file.header, LONG_PHASE_NS)
         self._progress = Progress(file.header, self._stacks)
         self.ledger = Ledger(file.header)
+        self.history: History | None = None  # a launcher needs none
         self._fetch_samplers: dict[Slot, FetchSampler] = {}
         self._idents: dict[int, int] = {}  # what each thread's stack is listed under
         self._suspension: watchdog.Suspension | None = None
@@ -47,6 +49,8 @@ class Rounds:
                     slot, FetchSampler(slot.inline)
                 )
                 sampler.sample(running.get(self._idents.get(slot.region.words[LOADER.thread_id], 0)), moment)
+        if self.history:
+            self.history.fetching.sample(slots, moment)
         self.ledger.sample(slots, running, self._idents.get(words[HEADER.thread_id]), moment)
 
     @contained
@@ -68,6 +72,8 @@ class Rounds:
         if self._stacks.due(min(words[HEADER.batch_at], _stuck_since(slots) or now), now):
             self._stacks.save(first=[words[HEADER.thread_id], *(slot.region.words[LOADER.thread_id] for slot in slots)])
         self._progress.tick(slots, self.slots.batches, now)
+        if self.history and not words[HEADER.ended]:
+            self.history.tick(slots, now)
         words[HEADER.heartbeat] = now
 
     def finish(self, now: int) -> None:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from dltop.debug_log import log
 from dltop.hook.core import exit_status, frames, guard, identity
 from dltop.hook.core.guard import contained
+from dltop.hook.core.history import History
+from dltop.hook.core.keeping import Keeping
 from dltop.hook.core.rounds import Rounds
 from dltop.hook.core.slots import Slots
 from dltop.record.documents import About, Incident
@@ -28,7 +30,7 @@ class Run:
         self.switch = guard.process
         self.file = RunFile(provisional=True)
         self.slots = Slots(self.file)
-        self.about = About()
+        self.about, self._keeping = About(), Keeping()
         self._joining: tuple[int, int] | None = None
         self._set_about(identity.with_rank(identity.describe_process()))
         self._rounds = Rounds(self.file, self.slots)
@@ -47,10 +49,14 @@ class Run:
 
     def confirm(self) -> None:
         if self.file.header.words[HEADER.provisional]:
-            self._set_about(identity.with_rank(identity.describe_process(), self._joining))
+            about = identity.with_rank(identity.describe_process(), self._joining)
+            self._set_about(about._replace(refusal=self.file.refusal))
             self.file.header.words[HEADER.provisional] = False
+            self._keeping.start(self.file)
+            self._rounds.history = History(self.file, self._rounds.ledger)
             if self.file.refusal:
-                guard.warn_once(f"cannot use {self.file.refusal}; this run can be watched but will leave no report")
+                left = "only its copy in the home folder" if self._keeping.is_on else "no report"
+                guard.warn_once(f"cannot use {self.file.refusal}; this run can be watched but will leave {left}")
 
     def tell_device(self, name: str, uuid: str | None) -> None:
         if self.about.gpu_name is None:
@@ -86,6 +92,9 @@ class Run:
             with suppress(OSError):
                 os.utime(self.file.path, (0, 0))
         header.words[HEADER.ended] = now
+        if ending and header.words[HEADER.provisional]:  # a crash in start-up is worth keeping too
+            self._keeping.start(self.file)
+        self._keeping.let_go()
         self.switch.on = False
 
 

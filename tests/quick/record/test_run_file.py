@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from harness import ROOT
 
-from dltop.record import folder, format2, writer
+from dltop.record import folder, format2, pruning, writer
 from dltop.record.documents import Settings
 from dltop.record.fields import UNKNOWN, Batch, Kind, LoaderWords
 from dltop.record.format2 import HEADER_SECTION, LOADER_LANE
@@ -128,8 +128,8 @@ def test_only_old_dead_runs_are_removed(runs):
         os.utime(path, (1e9 - age, 1e9 - age))
     with open(paths[-1]) as running:
         fcntl.flock(running, fcntl.LOCK_SH)
-        folder.prune(str(runs))
-    assert set(runs.iterdir()) == {*paths[: folder.DEAD_RUNS_KEPT], paths[-1], runs / "notes.txt"}
+        pruning.prune(str(runs))
+    assert set(runs.iterdir()) == {*paths[: pruning.DEAD_RUNS_KEPT], paths[-1], runs / "notes.txt"}
 
 
 def test_a_planted_symlink_is_passed_over_for_the_next_folder(tmp_path, monkeypatch):

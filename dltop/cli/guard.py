@@ -1,0 +1,191 @@
+"""`dltop guard`: watches with no terminal, logs what goes wrong, and runs the user's command."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from dltop.cli import console, sources
+from dltop.collect.job import PROFILE_NEVER, LiveJob, open_job
+from dltop.collect.jobs import left_behind
+from dltop.collect.jobs.discovery import NoPythonError
+from dltop.diagnose.causes import STATE_OF
+from dltop.errors import DltopError
+from dltop.export.data import snapshot_line
+from dltop.feed.alerts import STOPPED, Alerts, Event
+from dltop.feed.base import LOOK_EVERY_S, Feed, Scope, paced
+from dltop.feed.local import LocalFeed
+from dltop.snapshot import units
+from dltop.snapshot.schema import Finding, ProcessDump, Snapshot
+from dltop.view.lines import Line, plain
+from dltop.view.stacks import stacks
+from dltop.view.verdict import sentences, verdict
+
+DEFAULT_ALARMS = frozenset(STOPPED)
+WIDTH = 110
+LOG_WAIT_S, LAST_COMMAND_WAIT_S, NO_HOST_FOR_S = 2.0, 10.0, 600.0
+OUTPUT_KEPT = 1000
+
+
+class Log:
+    """Writes from a thread. The job may be hung on the very pipe that this goes to, and the alert must still go out."""
+
+    def __init__(self, descriptor: int, ascii_only: bool) -> None:
+        self._descriptor, self._ascii_only = descriptor, ascii_only
+        self._texts: queue.Queue[tuple[bytes, threading.Event]] = queue.Queue()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def say(self, message: str, *more: Line) -> None:
+        first = [(f"dltop guard {time.strftime('%Y-%m-%d %H:%M:%S')}: {message}", "")]
+        written = threading.Event()
+        self._texts.put((plain([first, *more], self._ascii_only).encode(errors="backslashreplace"), written))
+        written.wait(LOG_WAIT_S)
+
+    def _write(self) -> None:
+        while True:
+            text, written = self._texts.get()
+            with suppress(OSError):
+                while text:
+                    text = text[os.write(self._descriptor, text) :]
+            written.set()
+
+
+def _run_command(command: str, snapshot: Snapshot, event: Event, log: Log) -> None:
+    """Its input and output are files, so it can neither block the guard nor hold the job's own output open."""
+    blamed = event.finding.pid if event.finding else None
+    facts = {
+        "DLTOP_STATE": event.finding.state if event.finding else event.state,
+        "DLTOP_CODE": event.finding.code if event.finding else "",
+        "DLTOP_PID": str(blamed or next((rank.pid for rank in snapshot.ranks), "")),
+    }
+    try:
+        with tempfile.TemporaryFile() as line, tempfile.TemporaryFile() as output:
+            line.write(snapshot_line(snapshot, with_history=False).encode())
+            line.seek(0)
+            status = subprocess.call(
+                command, shell=True, stdin=line, stdout=output, stderr=output, env=os.environ | facts
+            )
+            output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_KEPT))
+            said = output.read().decode(errors="replace").splitlines()
+    except OSError as error:
+        log.say(f"the command could not be run: {error.strerror}")
+    else:
+        log.say(f"the command {units.exit_cause(status)}", *([("  " + text, "")] for text in said))
+
+
+def _relevant_stacks(feed: Feed, snapshot: Snapshot, finding: Finding | None) -> list[ProcessDump]:
+    """Of the worker that is named, of its rank, and of one other rank if ranks have stopped."""
+    if finding is None or finding.state == "healthy":
+        return []
+    ranks = sorted(snapshot.ranks, key=lambda rank: (rank.host, rank.pid) != (finding.host, finding.pid))
+    workers = (w for rank in ranks[:1] for x in rank.loaders if x.name == finding.loader for w in x.workers)
+    named = [w.pid for w in workers if w.id == finding.worker and (w.id is not None or w.stalled)][:1]
+    wanted = [(ranks[0].host, pid) for pid in named]
+    wanted += [(rank.host, rank.pid) for rank in ranks[: 2 if finding.state == "hung" and not named else 1]]
+    with suppress(DltopError):
+        dumps = [dump for host, pid in dict.fromkeys(wanted) if pid for dump in feed.dump(Scope("process", host, pid))]
+        return [dump for dump in dumps if dump.threads or finding.state == "hung"]
+    return []
+
+
+class Guard:
+    def __init__(self, options: Namespace, log: Log) -> None:
+        self._command, self._log = options.exec, log
+        self._alerts = Alerts(options.on or DEFAULT_ALARMS, options.after or 0.0)
+        self._commands: list[threading.Thread] = []
+        self._lost: set[str] = set()
+        self._heard_at = time.monotonic()
+
+    def see(self, feed: Feed, snapshot: Snapshot) -> None:
+        self._note_hosts(snapshot)
+        for event in self._alerts.see(snapshot, time.monotonic()):
+            if event.kind == "alert":
+                self._alert(feed, snapshot, event)
+            elif event.kind == "changed":
+                self._log.say(f"the job is now {event.state}: {sentences(snapshot, None)[0]}")
+            else:
+                self._log.say(f"recovered: the job was {event.state} for {units.span(event.lasted_s)}")
+
+    def _alert(self, feed: Feed, snapshot: Snapshot, event: Event) -> None:
+        dumps = _relevant_stacks(feed, snapshot, event.finding)  # first, since the command may end the job
+        first = sorted(snapshot.findings, key=lambda finding: finding != event.finding)
+        lines = verdict(snapshot._replace(findings=tuple(first)), None, WIDTH, None)
+        code = f" ({event.finding.code})" if event.finding and event.finding.code != event.state else ""
+        self._log.say(f"ALERT {event.state}{code}", *lines, *(stacks(dumps, WIDTH) if dumps else ()))
+        if self._command:
+            running = threading.Thread(
+                target=_run_command, args=(self._command, snapshot, event, self._log), daemon=True
+            )
+            running.start()
+            self._commands = [*(thread for thread in self._commands if thread.is_alive()), running]
+
+    def _note_hosts(self, snapshot: Snapshot) -> None:
+        lost = {host.name: host.problem for host in snapshot.hosts if host.status == "lost"}
+        for name in lost.keys() - self._lost:
+            self._log.say(f"lost {name}: {lost[name]}")
+        for name in self._lost - lost.keys():
+            self._log.say(f"{name} answers again")
+        self._lost = set(lost)
+        if not snapshot.hosts or any(host.status == "connected" for host in snapshot.hosts):
+            self._heard_at = time.monotonic()
+        elif time.monotonic() - self._heard_at > NO_HOST_FOR_S:
+            raise DltopError(f"no host has answered for {units.seconds(NO_HOST_FOR_S)}, so the guard ends")
+
+    def finish(self, wait_s: float) -> None:
+        until = time.monotonic() + wait_s
+        for thread in self._commands:
+            thread.join(max(0.0, until - time.monotonic()))
+        if any(thread.is_alive() for thread in self._commands):
+            self._log.say("the command is still running, and is left to go on")
+
+
+def _local_feeds(options: Namespace) -> Iterator[LocalFeed]:
+    """A script may take long to start its Python, and a job may have ended before the guard looks."""
+    while left_behind.is_alive(options.pid):
+        try:
+            yield LocalFeed(LiveJob(options.pid), options.stall_after)
+            return
+        except NoPythonError:
+            time.sleep(LOOK_EVERY_S)
+        except DltopError:
+            if left_behind.is_alive(options.pid):
+                raise
+    since = options.beside or 0
+    try:
+        feed = LocalFeed(open_job(left_behind.latest(options.pid)), options.stall_after)
+    except DltopError:
+        if not options.beside:
+            raise
+    else:
+        if feed.snapshot().time >= since:  # and so not of an earlier process with this PID
+            yield feed
+
+
+def guard(options: Namespace) -> int:
+    if options.beside:
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job
+            signal.signal(number, signal.SIG_IGN)
+    log = Log((sys.stderr if options.beside else sys.stdout).fileno(), console.ascii_only(options))
+    watcher, alarms = Guard(options, log), options.on or DEFAULT_ALARMS
+    local = options.pid and not (options.host or options.slurm)
+    for feed in _local_feeds(options) if local else [sources.running_job(options, summaries=True)]:
+        with closing(feed):
+            if isinstance(feed, LocalFeed) and all(STATE_OF.get(alarm, alarm) != "slow" for alarm in alarms):
+                feed.job.profile_from = PROFILE_NEVER
+            if not options.beside:
+                log.say(f"watching for {', '.join(sorted(alarms))}")
+            for snapshot in paced(feed, LOOK_EVERY_S):
+                watcher.see(feed, snapshot)
+            if not options.beside:
+                log.say(f"the job has ended: {snapshot.state}")
+    watcher.finish(LAST_COMMAND_WAIT_S)
+    return 0

@@ -1,0 +1,160 @@
+"""What the header of each run file says, and which files are the ranks of one job."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from dltop.record import clock, folder
+from dltop.record.documents import About, Incident
+from dltop.record.fields import HeaderWords, Totals
+from dltop.record.reader import RunFileError, RunReader
+
+# Ranks of one job create their files within this time of each other.
+SAME_JOB_WITHIN_S = 600
+LOOPBACK_MASTER = re.compile(r"\bMASTER_ADDR=(localhost|127\.[\d.]+|::1)( |$)")
+FRESH_HEARTBEAT_S = 2.0
+FRESH_COPY_S = 90.0  # three of the keeper's turns
+
+
+class Run(NamedTuple):
+    path: str
+    words: HeaderWords
+    about: About
+    ended_well: bool
+    ending: Incident | None
+    totals: Totals | None
+
+    @property
+    def pid(self) -> int:
+        return self.words.pid
+
+    @property
+    def started_wall(self) -> float:
+        return self.words.started_wall / 1e9
+
+    @property
+    def last_wall(self) -> float:
+        words = self.words
+        return self.started_wall + ((words.ended or max(words.heartbeat, words.alive_at)) - words.started) / 1e9
+
+    @property
+    def provisional(self) -> bool:
+        """The process had only imported torch."""
+        return self.words.provisional == 1
+
+    @property
+    def is_from_here(self) -> bool:
+        return self.about.host == os.uname().nodename
+
+    @property
+    def beating(self) -> bool:
+        now = time.monotonic_ns() - clock.namespace_offset_ns() + self.about.clock_offset_ns
+        fresh = now - self.words.heartbeat < FRESH_HEARTBEAT_S * 1e9
+        return not self.words.ended and self.about.boot == clock.boot_id() and fresh
+
+    @property
+    def is_open_ended(self) -> bool:
+        """It is a copy that was made while the job still ran."""
+        words = self.words
+        return self.path.endswith(folder.PACKED_SUFFIX) and words.alive_at > 0 and not (words.ended or words.gone_at)
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        return self.is_open_ended and not self.is_from_here and time.time() - self.last_wall < FRESH_COPY_S
+
+
+def of_reader(reader: RunReader) -> Run:
+    totals = reader.totals.entries[-1] if reader.totals.entries else None
+    about = reader.about.value or About()
+    return Run(reader.path, reader.words, about, reader.ended_well, reader.ending.value, totals)
+
+
+def read(path: str) -> Run:
+    with closing(RunReader(path, header_only=True)) as reader:
+        return of_reader(reader)
+
+
+def in_folders(places: Iterable[str]) -> list[Run]:
+    """The last to be heard from first. A file in an earlier folder hides its copy in a later one."""
+    runs: dict[str, Run] = {}
+    for place in places:
+        for path, _ in folder.run_files(place):
+            name = os.path.basename(path).removesuffix(folder.PACKED_SUFFIX)
+            with suppress(RunFileError):
+                runs[name] = runs.get(name) or read(path)
+    eventful = (run for run in runs.values() if not (run.provisional and run.ended_well))
+    return sorted(eventful, key=lambda run: run.last_wall, reverse=True)
+
+
+def _apart_s(one: Run, other: Run) -> float:
+    return abs(one.started_wall - other.started_wall)
+
+
+def _may_be_peers(one: Run, other: Run) -> bool:
+    """Jobs reuse a master port, so the same launcher's variables are not enough."""
+    ours, theirs = one.about, other.about
+    if not ours.job or (ours.job, ours.world_size) != (theirs.job, theirs.world_size) or ours.rank == theirs.rank:
+        return False
+    if ours.host != theirs.host and LOOPBACK_MASTER.search(ours.job):
+        return False
+    # It is the processes that must overlap: one rank can die before another has made its file.
+    both_alive_from = max(one.started_wall - ours.age_s, other.started_wall - theirs.age_s)
+    return both_alive_from <= min(one.last_wall, other.last_wall) and _apart_s(one, other) < SAME_JOB_WITHIN_S
+
+
+def job_of(run: Run, others: Sequence[Run]) -> list[Run]:
+    peers = {run.about.rank: run}
+    rivals = [other for other in others if other.about.rank == run.about.rank and not other.provisional]
+    candidates = (other for other in others if _may_be_peers(run, other))
+    for other in sorted(candidates, key=lambda other: (other.provisional, _apart_s(run, other))):
+        # A rank that hangs on into the next run overlaps both. It belongs to the one that it began with.
+        closer = (rival for rival in rivals if _apart_s(rival, other) < _apart_s(run, other))
+        if not any(_may_be_peers(rival, other) for rival in closer):
+            peers.setdefault(other.about.rank, other)
+    return list(peers.values())
+
+
+def jobs_of(wanted: Sequence[Run], runs: Sequence[Run]) -> list[list[Run]]:
+    """The job of each wanted run, once, in their order. Of torchrun's attempts at one job, only the first in order."""
+    alike: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        alike[run.about.job].append(run)
+    jobs: list[list[Run]] = []
+    taken: set[object] = set()
+    for run in wanted:
+        if not taken.intersection(_marks(run)):
+            jobs.append(job_of(run, alike[run.about.job]) if run.about.job else [run])
+            taken.update(mark for peer in jobs[-1] for mark in _marks(peer))
+    return jobs
+
+
+def _marks(run: Run) -> list[object]:
+    about = run.about
+    restartable = about.elastic or "TORCHELASTIC_RUN_ID=" in about.job
+    return [run.path, *[(about.boot, about.ancestors[:1], about.ancestor_starts[:1])] * restartable]
+
+
+def without_bystanders(runs: Sequence[Run], asked_for: int | None) -> list[Run]:
+    """A process that only imported torch is no job if one ran above, below or beside it: it is a launcher or helper."""
+
+    def place(run: Run) -> tuple[int, int]:
+        return run.about.rank, run.about.world_size
+
+    def serves(run: Run, job: Run) -> bool:
+        overlap = max(run.started_wall, job.started_wall) <= min(run.last_wall, job.last_wall) + FRESH_HEARTBEAT_S
+        if not overlap or run.about.boot != job.about.boot:
+            return False
+        is_rank = job.about.world_size > 1 or not job.provisional
+        launches = run.pid in job.about.ancestors and is_rank
+        helps = job.pid in run.about.ancestors and (run.about.world_size == 1 or place(run) == place(job))
+        # A trial of a sweep may fail before its first loader.
+        asked = run.pid == asked_for or (asked_for in run.about.ancestors and bool(run.words.ended))
+        return launches or helps or (not job.provisional and run.about.world_size == 1 and not asked)
+
+    return [run for run in runs if not (run.provisional and any(serves(run, job) for job in runs))]

@@ -1,0 +1,90 @@
+"""The periods of a whole run, as the snapshot has them."""
+
+from __future__ import annotations
+
+from dltop.collect.runfile.ledger import ledger_of
+from dltop.record import periods
+from dltop.record.documents import SavedFrame
+from dltop.record.fields import Totals
+from dltop.record.reader import RunReader
+from dltop.snapshot.schema import Contention, Fetching, Frame, Ledger, Period, Stage, Standstill, StepLine
+
+GPU_COVERS_SHARE = 0.5
+
+
+class History:
+    """Most periods stay as they are from one look to the next, and are converted once."""
+
+    def __init__(self) -> None:
+        self._saved: object = None
+        self._known: dict[tuple[int, int], Period] = {}
+        self._periods: tuple[Period, ...] = ()
+
+    def of(self, reader: RunReader) -> tuple[Period, ...]:
+        if reader.history and reader.history.periods is not self._saved:
+            self._saved, zero_s = reader.history.periods, (reader.words.started_wall - reader.words.started) / 1e9
+            self._known = {p[:2]: self._known.get(p[:2]) or _period(p, zero_s) for p in reader.history.periods}
+            self._periods = tuple(self._known.values())
+        return self._periods
+
+
+def _frame(saved: SavedFrame | None) -> Frame | None:
+    return Frame(*saved) if saved else None
+
+
+def _share(part: float, whole: float) -> float:
+    return min(1.0, max(0.0, part / whole)) if whole > 0 else 0.0
+
+
+def _fetching(saved: periods.Fetching, span_ns: int) -> Fetching:
+    measured = saved.span_ns > 0 and saved.busy_ns > 0
+    return Fetching(
+        saved.loader,
+        saved.workers,
+        wait_fraction=_share(saved.wait_ns, span_ns),
+        starting_fraction=_share(saved.starting_ns, span_ns),
+        sampler_fraction=_share(saved.sampler_ns, span_ns),
+        receiving_fraction=_share(saved.receiving_ns, span_ns),
+        busy_fraction=_share(saved.busy_ns, saved.span_ns) if measured else None,
+        cpu_fraction=_share(saved.cpu_ns, saved.busy_ns) if measured and saved.workers else None,
+        core_wait_fraction=_share(saved.core_wait_ns, saved.busy_ns) if measured else None,
+        batch_ms=saved.busy_ns / saved.fetches / 1e6 if measured and saved.fetches >= 0.01 else None,
+        stages=tuple(
+            Stage(stage.name or "", _share(stage.ns, saved.staged_ns), stage.package, _frame(stage.frame))
+            for stage in saved.stages
+        ),
+    )
+
+
+def _period(saved: periods.Period, zero_s: float) -> Period:
+    spent, span_ns, still = saved.spent, saved.ended - saved.began, saved.standstill
+    booked = ledger_of(Totals(saved.ended, span_ns, *spent[:7], 0), shortest_ns=1)
+    lines = [(line, Frame(*line.frame), _share(line.ns, span_ns)) for line in saved.lines if line.frame]
+    gpu_known = spent.gpu_span_ns >= GPU_COVERS_SHARE * span_ns
+    return Period(
+        began_at=zero_s + saved.began / 1e9,
+        ledger=booked or Ledger(0, 0, 1),
+        batches=saved.batches,
+        gpu_idle=_share(spent.gpu_idle_ns, spent.gpu_span_ns) if gpu_known else None,
+        rss_bytes=saved.rss,
+        worker_rss_bytes=saved.worker_rss,
+        validation_input=_share(spent.validation_input_ns, span_ns),
+        overrun=_share(spent.overrun_ns, span_ns),
+        core_wait=_share(spent.core_wait_ns, span_ns),
+        fetching=saved.fetching and _fetching(saved.fetching, span_ns),
+        lines=tuple(
+            StepLine(frame, share, "pause" if line.part == "validation" else line.part, line.name, line.package)
+            for line, frame, share in lines
+            if line.part != "gil" and line.part != "fetch"
+        ),
+        contention=next((Contention(x.name or "", share, at) for x, at, share in lines if x.part == "gil"), None),
+        standstill=still
+        and Standstill(
+            zero_s + still.began / 1e9,
+            (still.ended - still.began) / 1e9,
+            None if still.usual_ns is None else still.usual_ns / 1e9,
+            still.cpu_share,
+            _frame(still.frame),
+            *still[5:],
+        ),
+    )

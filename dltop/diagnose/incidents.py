@@ -1,0 +1,148 @@
+"""The slow spells and hangs of a whole run, watched or not, from the periods that the hook kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dltop.diagnose import causes, deadlocks, past_causes, progress, slow_spells, stalls
+from dltop.diagnose.evidence import Evidence
+from dltop.diagnose.slowness import OBSERVED_ENOUGH_S
+from dltop.snapshot import units
+from dltop.snapshot.schema import STATES, Finding, PastFinding, Rank, Snapshot, Standstill
+
+KEPT = 20
+# The hook writes once a second in a hang, so one that ended in death lasted a little longer than is on record.
+UNRECORDED_S = 1.5
+LAST_PERIOD_S = 5.0  # otherwise, this much of a run's end may be missing
+# A slow fetch that came back must have been twice as long as one that is called stalled while it lasts.
+PASSED_FACTOR = 2.0
+SAME_OVERLAP = 0.5
+_CAUSES = {cause.code: cause for cause in causes.CAUSES}
+
+
+def reaches_the_end(rank: Rank, at: float) -> bool:
+    return bool(rank.history) and at >= rank.history[-1].ended_at - UNRECORDED_S
+
+
+def _is_a_hang(rank: Rank, still: Standstill) -> bool:
+    last = reaches_the_end(rank, still.began_at + still.seconds) and rank.status != "finished"
+    if still.loader is None:
+        spins = (still.cpu_fraction or 0) >= stalls.SPINNING_SHARE
+        limit_s = progress.BURNING_S if spins else progress.BLOCKED_S if last else progress.POLLING_S
+        limit_s = max(limit_s, progress.HISTORY_FACTOR * (still.usual_s or 0))
+    elif still.usual_s is None:
+        limit_s = stalls.FIRST_BUSY_S
+    else:
+        limit_s = min(stalls.LONGEST_FACTOR * still.usual_s, stalls.LONGEST_CAP_S)
+        limit_s = max(limit_s, stalls.SHORTEST_STALL_S * (1 if last else PASSED_FACTOR))
+    return still.seconds + UNRECORDED_S * last >= limit_s
+
+
+def _finding(rank: Rank, named: past_causes.Named) -> Finding:
+    return _CAUSES[named[0]].finding(named[1], rank)
+
+
+def _hang(rank: Rank, still: Standstill) -> PastFinding:
+    finding = _finding(rank, past_causes.of_hang(rank, still))
+    if still.in_collective and still.loader is None and rank.world_size > 1:
+        finding = finding._replace(rank=None)  # it only waited for the others
+    return PastFinding(still.began_at, still.began_at + still.seconds, finding, still.seconds)
+
+
+def _silence(rank: Rank) -> list[PastFinding]:
+    if not rank.silent_s or rank.silent_s < progress.BLOCKED_S:
+        return []
+    summary = (
+        f"no Python code ran for {units.seconds(rank.silent_s)}: one call held the GIL, or the process was stopped"
+    )
+    finding = _finding(rank, ("main-stalled", Evidence(summary, "Next time, `dltop run --guard` logs its stack.")))
+    return [PastFinding(rank.last_seen_at, rank.last_seen_at + rank.silent_s, finding, rank.silent_s)]
+
+
+def _closer_cause(rank: Rank, finding: Finding) -> Finding:
+    """An ended run still has its last batches one by one, so the rules for a live job can judge its last spell."""
+    judged = causes.in_loaders("slow", rank._replace(observed_s=OBSERVED_ENOUGH_S))
+    return next((f for f in judged if f.loader == finding.loader and f.code != "input-wait"), finding)
+
+
+def of_rank(rank: Rank) -> list[PastFinding]:
+    longest = {p.standstill.began_at: p.standstill for p in rank.history if p.standstill}  # the last is the longest
+    hangs = [still for still in longest.values() if _is_a_hang(rank, still)]
+    found = [_hang(rank, still) for still in hangs] + _silence(rank)
+    losses = slow_spells.losses(rank, hangs)
+    spells = slow_spells.spells(rank, losses)
+    for spell in spells:
+        inside = {id(loss) for each in spells if each is spell or not _holds(each, spell) for loss in each}
+        usual = [loss for loss in losses if id(loss) not in inside and not loss.period.standstill]
+        first_at, last_at, lost_s = spell[0].period.began_at, spell[-1].period.ended_at, slow_spells.lost_s(spell)
+        at_the_end = not rank.running and reaches_the_end(rank, last_at)
+        # The replay's advice is about the last batches.
+        subject = rank if at_the_end else rank._replace(loaders=tuple(x._replace(advice=None) for x in rank.loaders))
+        finding = _finding(rank, past_causes.of_spell(subject, spell, usual))
+        if at_the_end:
+            finding, unrecorded_s = _closer_cause(rank, finding), min(LAST_PERIOD_S, rank.last_seen_at - last_at)
+            last_at, lost_s = last_at + max(0.0, unrecorded_s), lost_s + max(0.0, unrecorded_s) * spell[-1].share
+        found.append(PastFinding(first_at, last_at, finding, lost_s))
+    if not rank.running and rank.history and rank.run_ledger:
+        lost_s = rank.run_ledger.pause * rank.run_ledger.seconds
+        for advice in causes.in_rank("healthy", rank):
+            lost_s = min(lost_s, (rank.step.pause_share or 0) * rank.run_ledger.seconds)
+            found.append(PastFinding(rank.history[0].began_at, rank.history[-1].ended_at, advice, lost_s))
+    return found
+
+
+def _holds(spell: slow_spells.Spell, worse: slow_spells.Spell) -> bool:
+    return spell[0].period.began_at <= worse[0].period.began_at <= spell[-1].period.began_at
+
+
+def overlap_s(one: PastFinding, other: PastFinding) -> float:
+    """Negative if they lie apart."""
+    return min(one.last_at, other.last_at) - max(one.first_at, other.first_at)
+
+
+def likeness(one: PastFinding, other: PastFinding) -> float:
+    """The share of their joint time that both cover."""
+    return overlap_s(one, other) / max(1.0, max(one.last_at, other.last_at) - min(one.first_at, other.first_at))
+
+
+def _is_the_same(incident: PastFinding, kept: PastFinding) -> bool:
+    """A rank that waits for a slow one seems to have a slow step."""
+    if incident.finding.state != kept.finding.state or overlap_s(incident, kept) <= 0:
+        return False
+    return incident.finding.state == "hung" or not incident.finding.loader or likeness(incident, kept) >= SAME_OVERLAP
+
+
+def of_job(groups: Sequence[Sequence[PastFinding]], all_seen: bool) -> list[PastFinding]:
+    """Joins the incidents of several ranks or hosts, so that what they went through together is listed once."""
+
+    def stands(incident: PastFinding) -> bool:
+        """A rank that stands still outside its loader may be waiting for one that works."""
+        if incident.finding.state != "hung" or incident.finding.loader:
+            return True
+        with_it = (any(x.finding.state == "hung" and overlap_s(x, incident) > 0 for x in group) for group in groups)
+        return (all_seen or (incident.lost_s or 0) >= deadlocks.UNSEEN_PEERS_S) and all(with_it)
+
+    def blame(pair: tuple[int, PastFinding]) -> tuple[bool, bool, float]:
+        return pair[1].finding.loader is None, pair[1].finding.rank is None, -(pair[1].lost_s or 0)
+
+    kept: list[tuple[int, PastFinding]] = []
+    for source, incident in sorted(((n, x) for n, group in enumerate(groups) for x in group), key=blame):
+        known = any(other != source and _is_the_same(incident, each) for other, each in kept)
+        if not known and len(kept) < 3 * KEPT and stands(incident):
+            kept.append((source, incident))
+    costliest = sorted((incident for _, incident in kept), key=lambda incident: -(incident.lost_s or 0))[:KEPT]
+    return sorted(costliest, key=lambda incident: incident.first_at)
+
+
+def as_last_copied(snapshot: Snapshot, recorded: Sequence[PastFinding]) -> Snapshot:
+    """Of a job on another host there may be only a copy. What had not ended when that was made is its state."""
+    copied = [rank for rank in snapshot.ranks if rank.status == "lost"]
+    if not copied or snapshot.findings:
+        return snapshot
+    ongoing = [
+        incident.finding._replace(for_s=incident.last_at - incident.first_at)
+        for incident in recorded
+        if incident.finding.state != "healthy" and any(reaches_the_end(rank, incident.last_at) for rank in copied)
+    ]
+    ongoing.sort(key=lambda finding: STATES.index(finding.state))
+    return snapshot._replace(state=ongoing[0].state, findings=tuple(ongoing)) if ongoing else snapshot

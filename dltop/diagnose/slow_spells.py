@@ -1,0 +1,150 @@
+"""Finds the spells in which a rank was slow, in the periods of its whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from dltop.diagnose import step
+from dltop.diagnose.starvation import MIN_WINDOW_S, STARVED_SHARE
+from dltop.snapshot.schema import Period, Rank, Standstill
+
+Kind = Literal["input", "gc", "gil", "step"]
+SHORTEST_S, SAME_SPELL_S = 15.0, 20.0
+# A loss that hovers about the threshold is one spell, as long as it stays above this.
+LINGERING_SHARE = 0.6 * STARVED_SHARE
+# A job that is always slow can have a spell too: one that is this much slower than its better times.
+WORSE_FACTOR, BETTER_SHARE, BETTER_FOR_S = 1.5, 0.25, 30.0
+QUICK_SHARE, FEW_BATCHES, NO_STEP_MS = 0.1, 4, 1.0
+
+
+class Loss(NamedTuple):
+    period: Period
+    kind: Kind
+    share: float  # of the period
+    quick_ms: float | None = None  # the step when the run was quick
+
+    @property
+    def seconds(self) -> float:
+        return self.period.ledger.seconds
+
+
+Spell = Sequence[Loss]
+
+
+def seconds_of(losses: Iterable[Loss]) -> float:
+    return sum(loss.seconds for loss in losses)
+
+
+def lost_s(losses: Iterable[Loss]) -> float:
+    return sum(loss.share * loss.seconds for loss in losses)
+
+
+def step_ms(period: Period) -> float | None:
+    """For each batch. One long call between two batches is not the step."""
+    ledger = period.ledger
+    share = ledger.step - max(0.0, period.overrun - ledger.pause - ledger.gc - ledger.ranks)
+    ms = share * ledger.seconds * 1000 / period.batches if period.batches >= FEW_BATCHES else 0
+    return ms if ms >= NO_STEP_MS else None
+
+
+def _quantile(weighted: Iterable[tuple[float, float]], share: float) -> float | None:
+    ordered = sorted(weighted)
+    enough = share * sum(weight for _, weight in ordered)
+    reached = accumulate(weight for _, weight in ordered)
+    return next((value for (value, _), so_far in zip(ordered, reached, strict=True) if so_far >= enough), None)
+
+
+def _grown_share(period: Period, ms: float, quick_ms: float) -> float:
+    crowded_ms = period.core_wait * period.ledger.seconds * 1000 / period.batches
+    slowed = ms - crowded_ms >= step.SLOWED_FACTOR * quick_ms or ms >= step.CROWDED_FACTOR * quick_ms
+    grown_ms = ms - quick_ms if slowed and ms - quick_ms >= step.SLOWED_MS else 0
+    return grown_ms * period.batches / 1000 / period.ledger.seconds
+
+
+def _input_share(period: Period, hangs: Sequence[Standstill], validation_counts: bool) -> float:
+    """Waits that queued GPU work hid lose nothing, and a hang is an incident of its own."""
+    hung_s = sum(
+        max(0.0, min(period.ended_at, hang.began_at + hang.seconds) - max(period.began_at, hang.began_at))
+        for hang in hangs
+    )
+    training = period.ledger.input - period.validation_input - hung_s / period.ledger.seconds
+    if period.gpu_idle is not None:
+        training = min(training, period.gpu_idle)
+    return max(0.0, training) + period.validation_input * validation_counts
+
+
+def losses(rank: Rank, hangs: Sequence[Standstill]) -> list[Loss]:
+    """The largest loss of each period."""
+    history = [period for period in rank.history if period.ledger.seconds > 0]
+    total_s = sum(period.ledger.seconds for period in history)
+    validation_counts = sum(p.validation_input * p.ledger.seconds for p in history) >= STARVED_SHARE * total_s
+    steps = [step_ms(period) for period in history]
+    quick_ms = _quantile(((ms, p.ledger.seconds) for p, ms in zip(history, steps, strict=True) if ms), QUICK_SHARE)
+    found, quick_for_s = [], 0.0
+    for period, ms in zip(history, steps, strict=True):
+        shares: dict[Kind, float] = {
+            "input": _input_share(period, hangs, validation_counts),
+            "gc": period.ledger.gc,
+            "gil": period.contention.share if period.contention else 0.0,
+        }
+        if ms and quick_ms:
+            # A job that begins slowly, as while it compiles, has not slowed down.
+            explained = quick_for_s < MIN_WINDOW_S or shares["gil"] >= step.COSTLY_SHARE / 2
+            shares["step"] = 0.0 if explained else _grown_share(period, ms, quick_ms)
+            quick_for_s += period.ledger.seconds * (ms < WORSE_FACTOR * quick_ms)
+        kind = max(shares, key=shares.__getitem__)
+        found.append(Loss(period, kind, shares[kind], quick_ms))
+    return found
+
+
+def _restarts(loss: Loss) -> bool:
+    fetching = loss.period.fetching
+    return fetching is not None and fetching.starting_fraction >= loss.share / 2
+
+
+def _goes_on(spell: Spell, gap: Spell, loss: Loss, threshold: float) -> bool:
+    lingers = threshold == STARVED_SHARE and all(each.share >= LINGERING_SHARE for each in gap)
+    if loss.period.began_at - spell[-1].period.ended_at <= SAME_SPELL_S:
+        return True
+    whole = [*spell, *gap, loss]
+    recurs = any(map(_restarts, spell[-2:])) and _restarts(loss)  # once an epoch, and it is all one trouble
+    return (lingers or recurs) and lost_s(whole) >= threshold * seconds_of(whole)
+
+
+def _above(threshold: float, among: Spell) -> list[Spell]:
+    found: list[list[Loss]] = []
+    gap: list[Loss] = []
+    for loss in among:
+        if loss.share < threshold:
+            gap.append(loss)
+            continue
+        if found and _goes_on(found[-1], gap, loss, threshold):
+            found[-1] += [*gap, loss]
+        else:
+            found.append([loss])
+        gap = []
+    return [spell for spell in found if lost_s(spell) >= threshold * seconds_of(spell)]
+
+
+def _is_long_enough(spell: Spell) -> bool:
+    """One long collection, or one slow batch, is no spell."""
+    return seconds_of(spell) >= SHORTEST_S and sum(loss.period.batches for loss in spell) >= FEW_BATCHES
+
+
+def _with_worse_ones_apart(spell: Spell) -> list[Spell]:
+    better = _quantile(((loss.share, loss.seconds) for loss in spell), BETTER_SHARE) or 0.0
+    worse = list(filter(_is_long_enough, _above(1 - (1 - better) / WORSE_FACTOR, spell)))
+    taken = {id(loss) for each in worse for loss in each}
+    rest = [loss for loss in spell if id(loss) not in taken]
+    is_a_spell = seconds_of(rest) >= BETTER_FOR_S and better >= STARVED_SHARE and not any(map(_restarts, spell))
+    return [rest, *worse] if worse and is_a_spell else [spell]
+
+
+def spells(rank: Rank, all_losses: Spell) -> list[Spell]:
+    found = _above(STARVED_SHARE, all_losses)
+    whole_s = rank.run_ledger.seconds if rank.run_ledger else 0
+    if len(found) == 1 and len(found[0]) == len(all_losses) and MIN_WINDOW_S <= whole_s < 2 * SHORTEST_S:
+        return found  # a short run that was slow throughout
+    return [part for spell in found if _is_long_enough(spell) for part in _with_worse_ones_apart(spell)]

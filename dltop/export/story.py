@@ -1,0 +1,109 @@
+"""`dltop report`: how a run ended, where its time went, what went wrong on the way, and what to change first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from dltop.export.text import loaders_in_full, rank_in_focus, run_summary
+from dltop.snapshot import units
+from dltop.snapshot.schema import Finding, PastFinding, Rank, Snapshot
+from dltop.view import fetching, findings, ledger, loaders, timeline, trials
+from dltop.view.heading import heading
+from dltop.view.lines import Line, rule, wrapped
+from dltop.view.verdict import verdict
+
+INCIDENTS_SHOWN, LOADERS_SHOWN, PLACES_SHOWN, OTHER_FINDINGS_SHOWN = 5, 2, 3, 3
+SLOWEST_ROWS, STAGE_ROWS = 6, 5
+
+
+class Saving(NamedTuple):
+    finding: Finding
+    lost_s: float
+    times: int
+    run_s: float
+
+    @property
+    def text(self) -> str:
+        place = f" at {units.place(self.finding.frame)}" if self.finding.frame else ""
+        share = f" ({units.percent(min(1.0, self.lost_s / self.run_s))} of the run)" if self.run_s > 0 else ""
+        times = f" in {self.times} incidents" * (self.times > 1)
+        return f"{self.finding.code}{place} cost {units.span(self.lost_s)}{share}{times}. {self.finding.fix}"
+
+
+def largest_saving(snapshot: Snapshot) -> Saving | None:
+    """Incidents with one cause at one line have one fix."""
+    alike: dict[object, list[PastFinding]] = defaultdict(list)
+    for incident in (each for each in snapshot.earlier if each.lost_s):
+        alike[incident.finding.code, incident.finding.frame].append(incident)
+    run_s = max((r.run_ledger.seconds + (r.silent_s or 0) for r in snapshot.ranks if r.run_ledger), default=0)
+    savings = (Saving(same[-1].finding, sum(x.lost_s or 0 for x in same), len(same), run_s) for same in alike.values())
+    return max(savings, key=lambda saving: saving.lost_s, default=None)
+
+
+def incidents_shown(snapshot: Snapshot) -> tuple[str, list[PastFinding]]:
+    """A title, and the costliest in their order. How the run ended is not told twice."""
+    ending = [finding for finding in snapshot.findings if finding.state == "crashed"]
+    found = [incident for incident in findings.incidents_of(snapshot) if incident.finding not in ending]
+    shown = sorted(found, key=lambda incident: -(incident.lost_s or 0))[:INCIDENTS_SHOWN]
+    title = "Incidents" + f", the costliest {len(shown)} of {len(found)}" * (len(shown) < len(found))
+    return title, sorted(shown, key=lambda incident: incident.first_at)
+
+
+def no_incidents(snapshot: Snapshot) -> str:
+    on_record = any(rank.history for rank in snapshot.ranks)
+    return "No slow spell or hang is on record." if on_record else "This run has no history to find them in."
+
+
+def notes(snapshot: Snapshot) -> list[str]:
+    seen, expected = len(snapshot.ranks), max((rank.world_size for rank in snapshot.ranks), default=0)
+    missing = [f"Only {seen} of the job's {expected} ranks are on record here."] * (seen < expected)
+    return [*missing, *dict.fromkeys(note for rank in snapshot.ranks for note in rank.notes)][:PLACES_SHOWN]
+
+
+def _time(snapshot: Snapshot, rank: Rank, width: int) -> list[Line]:
+    whole = ledger.mean([each.run_ledger for each in snapshot.ranks])
+    lines = ledger.rows(None if whole else rank.ledger, whole, width) + timeline.strip(snapshot, rank, width)
+    used = sorted(rank.loaders, key=lambda loader: (loader is not rank.chief_loader, -(loader.run.active_s or 0)))
+    for loader in (loader for loader in used[:LOADERS_SHOWN] if not loader.estimated):
+        lines += wrapped(f"{loaders.title_of(loader)}: {run_summary(loader)}", width)
+    title = "Time" + f", the mean of {len(snapshot.ranks)} ranks" * (len(snapshot.ranks) > 1)
+    return [rule(title, width), *lines] if lines else []
+
+
+def _last_places(rank: Rank, width: int) -> list[Line]:
+    processes = [("training thread", rank.main)]
+    processes += [(f"worker {worker.id} of {x.name}", worker) for x in rank.loaders for worker in x.workers]
+    longest = sorted(processes, key=lambda pair: -(pair[1].for_s or 0))
+    places = [f"{name}: {p.frame.file}:{p.frame.line} {p.frame.function}" for name, p in longest if p.frame]
+    lines = [line for place in places[:PLACES_SHOWN] for line in wrapped(place, width)]
+    return [rule("Lines last seen", width), *lines] if lines else []
+
+
+def story(snapshot: Snapshot, width: int) -> list[Line]:
+    rank, lines = rank_in_focus(snapshot), list[Line]()
+    if snapshot.trials:
+        lines += [rule(trials.title_of(snapshot.trials), width), *trials.rows(snapshot.trials), []]
+        lines += wrapped("The first of them follows. `dltop report --pid PID` tells of any other.", width)
+    mode = f"{'ended' if snapshot.ended else 'at'} {units.moment(snapshot.time)}"
+    alone = rank if len(snapshot.ranks) == 1 else None
+    lines += [heading(snapshot, alone, alone and loaders.leading(alone), mode, width)]
+    lines += verdict(snapshot, rank, width, None)
+    if others := [("also", finding) for finding in snapshot.findings[1:][:OTHER_FINDINGS_SHOWN]]:
+        lines += findings.a_line_each(others, snapshot, width)
+    if rank is None:
+        return lines
+    title, incidents = incidents_shown(snapshot)
+    lines += [*_time(snapshot, rank, width), rule(title, width)]
+    for incident in incidents:
+        lines += findings.past_in_full(incident, snapshot, width, with_fix=False)
+    lines += wrapped(no_incidents(snapshot), width) * (not incidents)
+    if saving := largest_saving(snapshot):
+        lines += [rule("The change that would have saved most", width), *wrapped(saving.text, width)]
+    for loader in loaders_in_full(snapshot, rank)[:1]:
+        lines += fetching.slowest(loader, width, SLOWEST_ROWS, whole_paths=True)
+        lines += fetching.stages(loader, (), True, width, STAGE_ROWS)
+    lines += _last_places(rank, width) if rank.status == "died" else []
+    if remarks := notes(snapshot):
+        lines += [rule("Notes", width), *(line for note in remarks for line in wrapped(note, width))]
+    return lines

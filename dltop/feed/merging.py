@@ -1,0 +1,59 @@
+"""Makes one job of what several hosts have said."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dltop.diagnose import incidents
+from dltop.diagnose.history import remember, with_incidents
+from dltop.diagnose.verdict import diagnose
+from dltop.snapshot.schema import Finding, Host, PastFinding, Rank, Snapshot
+
+Heard = tuple[Host, Snapshot | None]
+
+
+def named(snapshot: Snapshot, host: str) -> Snapshot:
+    """With the host's name as the user gave it."""
+
+    def of_finding(finding: Finding) -> Finding:
+        return finding._replace(host=host) if finding.host else finding
+
+    def of_rank(rank: Rank) -> Rank:
+        return rank._replace(host=host, found=rank.found and tuple(map(of_finding, rank.found)))
+
+    recorded = (x._replace(finding=of_finding(x.finding)) for x in snapshot.earlier if x.lost_s is not None)
+    own_name = Host(snapshot.ranks[0].host if snapshot.ranks else host, "connected")
+    return snapshot._replace(ranks=tuple(map(of_rank, snapshot.ranks)), earlier=tuple(recorded), hosts=(own_name,))
+
+
+def together(heard: Sequence[Heard], time: float) -> Snapshot:
+    """Of snapshots that are `named`."""
+    ranks: dict[object, Rank] = {}
+    for host, snapshot in heard:
+        for rank in snapshot.ranks if snapshot else ():
+            lost = host.status == "lost" and rank.running
+            # Two names for one machine must not show its ranks twice.
+            ranks.setdefault((snapshot and snapshot.hosts, rank.pid), rank._replace(status="lost") if lost else rank)
+    return diagnose(
+        Snapshot(
+            ranks=tuple(sorted(ranks.values(), key=lambda rank: (rank.rank, rank.host))),
+            time=time,
+            ended=all(host.status == "ended" for host, _ in heard),
+            probing=any(snapshot and snapshot.probing for _, snapshot in heard),
+            hosts=tuple(host for host, _ in heard),
+        )
+    )
+
+
+def recorded(heard: Sequence[Heard]) -> list[PastFinding]:
+    return incidents.of_job([snapshot.earlier for _, snapshot in heard if snapshot], all_seen=True)
+
+
+def of_reports(heard: Sequence[Heard]) -> Snapshot:
+    heard = [(host, snapshot and named(snapshot, host.name)) for host, snapshot in heard]
+    known = [snapshot for _, snapshot in heard if snapshot]
+    job = together(heard, max(snapshot.time for snapshot in known))
+    job = diagnose(job._replace(ended=all(snapshot.ended for snapshot in known)))
+    job = incidents.as_last_copied(job, recorded(heard))
+    trials = sorted((row for snapshot in known for row in snapshot.trials), key=lambda row: row.state != "crashed")
+    return job._replace(earlier=with_incidents(remember((), job), recorded(heard), job), trials=tuple(trials))

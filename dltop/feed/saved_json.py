@@ -1,0 +1,99 @@
+"""Finds the snapshots in saved `--json` output: reformatted, gathered in a list, or among the lines of a log."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from dltop.errors import DltopError
+from dltop.record.codec import decode
+from dltop.snapshot.schema import SCHEMA, Snapshot
+
+MAX_DOCUMENT = 128 << 20
+LAST_BLOCKS = 8
+_OBJECT = re.compile(r'\{\s*("|$)')
+
+
+def snapshot_of(value: dict[str, Any], name: str) -> Snapshot:
+    schema = value.get("schema")
+    if type(schema) is int and schema > SCHEMA:
+        raise DltopError(f"{name} has JSON schema {schema} and this dltop reads {SCHEMA}: upgrade dltop")
+    try:
+        return decode(Snapshot, value)
+    except (ValueError, RecursionError) as error:
+        raise DltopError(f"{name} is not a dltop snapshot: {error}") from None
+
+
+class SavedJson:
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        encoding = json.detect_encoding(file.read(4))
+        file.seek(0)
+        self._text, self._name = io.TextIOWrapper(file, encoding, "replace"), name
+        self.flaw: str | None = None  # why a part of it could not be read
+        self._other_json = False
+
+    def all(self) -> Iterator[Snapshot]:
+        found = False
+        for block in self._blocks():
+            for value in self._values(*block):
+                found = True
+                yield snapshot_of(value, self._name)
+        if not found:
+            raise self._refusal()
+
+    def last(self) -> Snapshot:
+        blocks = deque(self._blocks(), LAST_BLOCKS)
+        for block in reversed(blocks):
+            if values := list(self._values(*block)):
+                return snapshot_of(values[-1], self._name)
+        raise self._refusal()
+
+    def _refusal(self) -> DltopError:
+        if self.flaw:
+            return DltopError(f"{self._name} holds no whole snapshot: {self.flaw}")
+        if self._other_json:
+            return DltopError(f"{self._name} is not a dltop snapshot: save one with `dltop report --json`")
+        return DltopError(f"{self._name} is not a dltop run file, a recording or saved --json output")
+
+    def _blocks(self) -> Iterator[tuple[int, str]]:
+        """Each has the number of its first line, and runs up to the next line that begins a snapshot."""
+        lines: list[str] = []
+        first = size = 0
+        for number, line in enumerate(iter(lambda: self._text.readline(MAX_DOCUMENT), ""), 1):
+            nested = bool(lines) and lines[-1].rstrip()[-1:] in ("[", ",") and len(lines[-1]) < 200
+            if (line.startswith("{") and not nested) or '{"schema"' in line[:200] or size > MAX_DOCUMENT:
+                yield from self._block(first, lines)
+                lines, size = [], 0
+            first = first if lines else number
+            lines.append(line)
+            size += len(line)
+        yield from self._block(first, lines)
+
+    def _block(self, first: int, lines: list[str]) -> Iterator[tuple[int, str]]:
+        text = "".join(lines)
+        if '"schema"' in text or '"ranks"' in text or '"earlier"' in text:
+            yield first, text
+        elif text.lstrip()[:1] in ("{", "["):
+            self._other_json = True
+
+    def _values(self, first_line: int, text: str) -> Iterator[dict[str, Any]]:
+        position = 0
+        while start := _OBJECT.search(text, position):
+            try:
+                value, position = json.JSONDecoder().raw_decode(text, start.start())
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or len(text[error.pos :].strip()) < len("false")
+                problem = "is cut off" if cut_off else f"is not valid JSON ({error.msg.lower()})"
+                self.flaw = self.flaw or f"it {problem} at line {first_line + error.lineno - 1}"
+                return
+            except (ValueError, RecursionError):
+                self.flaw = self.flaw or f"it is nested too deeply or has a huge number, from line {first_line} on"
+                return
+            if "ranks" in value or (type(value.get("schema")) is int and value["schema"] > SCHEMA):
+                yield value
+            else:
+                self._other_json = True

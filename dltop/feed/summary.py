@@ -1,0 +1,114 @@
+"""What a host sends to a viewer of many: a few figures for each rank, and in full only the ranks that are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from dltop.diagnose import verdict
+from dltop.snapshot.schema import (
+    BUSY_PHASES,
+    Cpu,
+    Gpu,
+    Ledger,
+    Loader,
+    PastFinding,
+    Rank,
+    Settings,
+    Snapshot,
+    Stages,
+    WholeRun,
+    Worker,
+)
+
+PAUSED_S = 2.0
+WAITS_SENT = 4
+HISTORY_EVERY_S = 10.0
+
+
+def _loader(loader: Loader, paused: bool) -> Loader:
+    run, settings = loader.run, loader.settings
+    brief = Loader(
+        loader.name,
+        loader.batches,
+        loader.batches_per_s,
+        loader.wait_fraction,
+        queue=loader.queue._replace(owed_by=None, undelivered_by=None),
+        estimated=loader.estimated,
+        background=loader.background,
+        settings=Settings(kind=settings.kind, num_workers=settings.num_workers, role=settings.role),
+        phase=loader.phase,
+        window_s=loader.window_s,
+        gpu_idle=loader.gpu_idle,
+        joint_lost_fraction=loader.joint_lost_fraction,
+    )
+    if not paused:
+        return brief
+    busy = sorted(
+        (w for w in loader.fetchers if w.stalled or w.phase in (*BUSY_PHASES, None)), key=lambda w: not w.stalled
+    )
+    return brief._replace(
+        workers=tuple(Worker(w.id, w.pid, w.state, phase=w.phase) for w in busy[:1]),
+        for_s=loader.for_s,
+        epoch_counts=loader.epoch_counts[-2:],
+        empty_epochs=loader.empty_epochs,
+        stage_ms=Stages(outside=loader.stage_ms.outside),
+        run=WholeRun(active_s=run.active_s, longest_wait_s=run.longest_wait_s),
+    )
+
+
+def in_brief(rank: Rank, with_steps: bool) -> Rank:
+    """Enough for its row in the table, and for the rules that compare ranks. Those need more once batches stop."""
+    main, ledger, gpu = rank.main, rank.ledger, rank.gpu
+    paused = not rank.running or rank.pause is None or rank.pause.for_s >= PAUSED_S or main.state == "stopped"
+    loaders = [x for x in rank.loaders if x is rank.chief_loader or (paused and x.waiting)]
+    waits = sorted((h for h in rank.holdups if h.wait_s > h.overrun_s), key=lambda holdup: -holdup.wait_s)
+    brief = Rank(
+        rank.rank,
+        rank.pid,
+        rank.hooked,
+        gpu and Gpu(utilization_percent=gpu.utilization_percent),
+        tuple(_loader(loader, paused) for loader in loaders),
+        status=rank.status,
+        host=rank.host,
+        world_size=rank.world_size,
+        observed_s=rank.observed_s,
+        wait_fraction=rank.wait_fraction,
+        cpu=Cpu(used=rank.cpu.used),
+        ledger=ledger and Ledger._make(round(value, 3) if type(value) is float else value for value in ledger),
+        holdups=rank.holdups if with_steps else tuple(h._replace(overrun_s=0.0) for h in waits[:WAITS_SENT]),
+        found=tuple(verdict.findings_of(rank)),
+    )
+    if with_steps:
+        brief = brief._replace(command=rank.command, uptime_s=rank.uptime_s, run_ledger=rank.run_ledger)
+    if not paused:
+        return brief
+    thread = ("state", "phase", "for_s", "cpu_percent", "runnable_fraction", "quiet_s", "idle_s", "blocked_on", "frame")
+    needed = ("gpu", "usual_gpu", "pause", "last_collective", "helpers_cpu_percent", "longest_quiet_s", "has_torch")
+    ended = ("started_at", "uptime_s", "ending", "outlived_by_workers") * (not rank.running)
+    return brief._replace(
+        main=Worker(None, main.pid, **{name: getattr(main, name) for name in thread})._replace(
+            in_collective=main.in_collective, calls=main.calls if main.in_collective else ()
+        ),
+        **{name: getattr(rank, name) for name in (*needed, *ended)},
+    )
+
+
+class Summariser:
+    """Histories and incidents change slowly, so they are left out until they have. The viewer keeps the last."""
+
+    def __init__(self) -> None:
+        self._incidents: tuple[PastFinding, ...] = ()
+        self._history_sent: dict[int, float] = {}
+
+    def of(self, snapshot: Snapshot, in_full: Container[int]) -> Snapshot:
+        sent = {pid: at for pid, at in self._history_sent.items() if snapshot.time - at < HISTORY_EVERY_S}
+        ranks = [
+            (rank._replace(history=()) if rank.pid in sent and not snapshot.ended else rank)
+            if rank.pid in in_full
+            else in_brief(rank, with_steps=rank is snapshot.ranks[0])
+            for rank in snapshot.ranks
+        ]
+        self._history_sent = {rank.pid: sent.get(rank.pid, snapshot.time) for rank in ranks if rank.found is None}
+        before, self._incidents = self._incidents, tuple(x for x in snapshot.earlier if x.lost_s is not None)
+        earlier = () if before == self._incidents else self._incidents
+        return Snapshot(ranks=tuple(ranks), ended=snapshot.ended, probing=snapshot.probing, earlier=earlier)

@@ -1,0 +1,207 @@
+"""The whole run in fixed space: a list of periods, of which the two that differ least are joined to make room.
+
+Joining by age alone would average a slow spell away within hours. This way the edges of a spell stay where they were,
+while the even stretches around it grow long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from operator import add
+from typing import Literal, NamedTuple
+
+from dltop.record.documents import Part, SavedFrame
+
+SECOND = 1_000_000_000
+PERIODS_KEPT, PLACES_KEPT = 158, 4
+# A period stays open until it has this many batches or this length. Any shorter, it would show the phases of one step.
+FEW_BATCHES, LONGEST_OPEN_NS = 4, 120 * SECOND
+# Shares that differ by less are taken to be the same.
+NOISE = 0.05
+# Validation and checkpoints recur all through a run, and must not crowd out what happens once.
+PAUSE_WEIGHT, VALIDATION_WEIGHT, STEP_TIME_WEIGHT = 0.2, 0.05, 0.5
+# A period as long as its own age is worth as much as this many seconds put in the wrong place.
+COARSENESS_S = 20.0
+
+
+class Spent(NamedTuple):
+    """Nanoseconds of the training thread, as in `fields.Totals`."""
+
+    input_ns: int = 0
+    pause_ns: int = 0
+    excused_ns: int = 0
+    gc_ns: int = 0
+    ranks_ns: int = 0
+    suspended_ns: int = 0
+    gil_ns: int = 0
+    core_wait_ns: int = 0
+    validation_input_ns: int = 0  # the part of `input_ns` that went to validation's loaders
+    overrun_ns: int = 0  # outside the loaders, when a batch was long overdue
+    gpu_idle_ns: int = 0
+    gpu_span_ns: int = 0
+
+
+class Place(NamedTuple):
+    """A stage of fetching with its busiest line, or a line of the training thread."""
+
+    name: str | None
+    package: str | None
+    frame: SavedFrame | None
+    part: Literal["fetch", "gil", Part]
+    ns: int
+
+
+class Fetching(NamedTuple):
+    """Of the loader that the loop waited for most. The workers' times are the mean of those that were read."""
+
+    loader: str
+    workers: int
+    wait_ns: int = 0
+    starting_ns: int = 0  # these three are parts of `wait_ns`, from samples
+    sampler_ns: int = 0
+    receiving_ns: int = 0
+    span_ns: int = 0  # that the next three cover
+    busy_ns: int = 0
+    cpu_ns: int = 0
+    core_wait_ns: int = 0
+    fetches: float = 0.0
+    staged_ns: int = 0  # that the stages cover
+    stages: tuple[Place, ...] = ()
+
+
+class Standstill(NamedTuple):
+    """A spell with no batch, in which one sample was being fetched or the training thread showed no sign of work."""
+
+    began: int
+    ended: int
+    usual_ns: int | None  # the longest such spell before it; None before the loader's first batch
+    cpu_share: float | None = None
+    frame: SavedFrame | None = None
+    loader: str | None = None  # if the loop waited for a fetch
+    worker: int | None = None
+    sample: int | None = None
+    file: str | None = None
+    in_collective: bool = False
+
+
+class Period(NamedTuple):
+    began: int
+    ended: int
+    batches: int = 0  # of training
+    spent: Spent = Spent()
+    rss: int | None = None  # the highest, of the training process and of its largest worker
+    worker_rss: int | None = None
+    fetching: Fetching | None = None
+    lines: tuple[Place, ...] = ()
+    standstill: Standstill | None = None  # the longest that reaches into it
+
+
+def largest(places: Iterable[Place]) -> tuple[Place, ...]:
+    """Adds up those that are the same, and keeps the largest. A stage keeps the line that had most of it."""
+    summed: dict[object, Place] = {}
+    for place in sorted(places, key=lambda place: -place.ns):
+        key = place[:2] if place.part == "fetch" else place[:4]
+        summed[key] = summed[key]._replace(ns=summed[key].ns + place.ns) if key in summed else place
+    return tuple(sorted(summed.values(), key=lambda place: -place.ns)[:PLACES_KEPT])
+
+
+def _joined_fetching(one: Fetching | None, other: Fetching | None) -> Fetching | None:
+    if one is None or other is None or one.loader != other.loader:
+        return max(filter(None, (one, other)), key=lambda each: each.wait_ns, default=None)
+    sums = map(add, one[2:-1], other[2:-1])
+    return Fetching._make((one.loader, other.workers, *sums, largest(one.stages + other.stages)))
+
+
+def joined(one: Period, later: Period) -> Period:
+    standstills = filter(None, (later.standstill, one.standstill))
+    return Period(
+        one.began,
+        later.ended,
+        one.batches + later.batches,
+        Spent(*map(add, one.spent, later.spent)),
+        max(filter(None, (one.rss, later.rss)), default=None),
+        max(filter(None, (one.worker_rss, later.worker_rss)), default=None),
+        _joined_fetching(one.fetching, later.fetching),
+        largest(one.lines + later.lines),
+        max(standstills, key=lambda each: each.ended - each.began, default=None),
+    )
+
+
+def is_open(period: Period) -> bool:
+    return period.batches < FEW_BATCHES and period.ended - period.began < LONGEST_OPEN_NS
+
+
+def _shares(period: Period) -> tuple[list[float], float]:
+    """Those that tell a sound period from a troubled one, and the step's time for each batch."""
+    spent, span_ns, still = period.spent, max(1, period.ended - period.began), period.standstill
+    routine_ns = spent.excused_ns + spent.validation_input_ns
+    parts = (
+        spent.input_ns - spent.validation_input_ns,
+        spent.gc_ns,
+        spent.ranks_ns,
+        spent.suspended_ns,
+        spent.gil_ns,
+        max(0, still.ended - max(still.began, period.began)) if still else 0,
+        PAUSE_WEIGHT * max(spent.overrun_ns, spent.pause_ns - spent.excused_ns) + VALIDATION_WEIGHT * routine_ns,
+    )
+    other_ns = max(spent.overrun_ns, spent.pause_ns + spent.gc_ns + spent.ranks_ns)
+    step_ns = max(0, span_ns - spent.input_ns - spent.suspended_ns - other_ns)
+    return [part / span_ns for part in parts], step_ns / period.batches if period.batches >= FEW_BATCHES else 0.0
+
+
+def misplaced_s(one: Period, later: Period) -> float:
+    """How many seconds of loss would be put in the wrong place if the two were joined."""
+    (shares, step_ns), (later_shares, later_step_ns) = _shares(one), _shares(later)
+    differences = [abs(a - b) for a, b in zip(shares, later_shares, strict=True)]
+    if step_ns and later_step_ns:
+        differences.append(STEP_TIME_WEIGHT * (1 - min(step_ns, later_step_ns) / max(step_ns, later_step_ns)))
+    return min(one.ended - one.began, later.ended - later.began) / SECOND * max(0.0, max(differences) - NOISE)
+
+
+class Periods:
+    """Each period has a slot in the file. One that was joined stays in its old slot until that is used again."""
+
+    SLOTS = PERIODS_KEPT + 2
+
+    def __init__(self) -> None:
+        self.all: list[Period] = []
+        self._slots: list[int] = []
+        self._free = list(range(self.SLOTS))
+        self._misplaced: list[float] = []  # between each period and the next
+
+    def add(self, period: Period) -> list[tuple[int, Period]]:
+        """Returns what to write where, in order. No write replaces a period that is still needed."""
+        if self.all and is_open(self.all[-1]):
+            return [self._replace(len(self.all) - 1, 1, joined(self.all[-1], period))]
+        writes = [self._replace(len(self.all), 0, period)]
+        if len(self.all) > PERIODS_KEPT:
+            first = self._cheapest_pair(period.ended)
+            writes.append(self._replace(first, 2, joined(*self.all[first : first + 2])))
+        return writes
+
+    def _cheapest_pair(self, now: int) -> int:
+        costs = [
+            misplaced + COARSENESS_S * (later.ended - one.began) / max(1, now - one.began)
+            for misplaced, (one, later) in zip(self._misplaced, pairwise(self.all[:-1]), strict=False)
+        ]
+        return costs.index(min(costs))
+
+    def _replace(self, first: int, count: int, period: Period) -> tuple[int, Period]:
+        slot = self._free.pop(0)
+        self._free += self._slots[first : first + count]
+        self.all[first : first + count], self._slots[first : first + count] = [period], [slot]
+        before = max(0, first - 1)
+        self._misplaced[before : first + count] = [
+            misplaced_s(*pair) for pair in pairwise(self.all[before : first + 2])
+        ]
+        return slot, period
+
+
+def in_order(slots: Iterable[Period | None]) -> Sequence[Period]:
+    """From what a file's slots hold, the periods that no other has taken in."""
+    periods: list[Period] = []
+    for period in sorted(filter(None, slots), key=lambda period: (period.began, -period.ended)):
+        if period.ended > period.began >= (periods[-1].ended if periods else period.began):
+            periods.append(period)
+    return periods

@@ -1,0 +1,65 @@
+"""Removes old run files. Those of runs that failed go last."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from dltop.record import folder
+from dltop.record.reader import RunFileError, RunReader
+
+DEAD_RUNS_KEPT, DEAD_BYTES_KEPT = 24, 12 << 20
+# This share of the room goes to the newest runs, however they ended. Otherwise old failures would take it all.
+NEWEST_SHARE = 1 / 3
+File = tuple[str, os.stat_result]
+
+
+def _failed(path: str) -> bool:
+    with suppress(RunFileError), closing(RunReader(path, header_only=True)) as reader:
+        # A launcher or a helper that was killed leaves a file too, which says nothing.
+        return not reader.ended_well and (reader.words.provisional != 1 or bool(reader.words.ended))
+    return False
+
+
+def _fitting(files: Sequence[File], most_files: float, most_bytes: float) -> int:
+    """How many of the first fit. One always does."""
+    total = 0
+    for count, (_, status) in enumerate(files, 1):
+        total += status.st_size
+        if count > 1 and (count > most_files or total > most_bytes):
+            return count - 1
+    return len(files)
+
+
+def keep_within(files: Sequence[File], most_files: int, most_bytes: int) -> None:
+    """`files` has the newest first."""
+    if _fitting(files, most_files, most_bytes) == len(files):
+        return
+    newest = _fitting(files, NEWEST_SHARE * most_files, NEWEST_SHARE * most_bytes)
+    kept, failures = list(files), list[File]()
+    # Only as many are opened as it takes: the oldest that ended well go, and then the oldest failures.
+    while len(kept) > newest and _fitting(kept + failures, most_files, most_bytes) < len(kept) + len(failures):
+        oldest = kept.pop()
+        if _failed(oldest[0]):
+            failures.insert(0, oldest)
+        else:
+            _remove(oldest)
+    for file in (kept + failures)[_fitting(kept + failures, most_files, most_bytes) :]:
+        _remove(file)
+
+
+def _remove(file: File) -> None:
+    with suppress(OSError):  # another rank is pruning too
+        os.unlink(file[0])
+
+
+def _is_dead(path: str) -> bool:
+    with suppress(OSError):
+        return not path.endswith(folder.PACKED_SUFFIX) and not folder.in_use(path)
+    return False
+
+
+def prune(place: str) -> None:
+    """For a folder that jobs write to."""
+    keep_within([file for file in folder.run_files(place) if _is_dead(file[0])], DEAD_RUNS_KEPT, DEAD_BYTES_KEPT)

@@ -1,0 +1,44 @@
+"""Host names in little room, and the hosts that are not heard from."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+from itertools import takewhile
+
+from dltop.snapshot.schema import Snapshot
+from dltop.view.lines import Line, clipped, listed
+
+USUAL_WIDTH = 10
+
+
+def _common_length(texts: Iterable[str]) -> int:
+    return len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))))
+
+
+@functools.lru_cache(maxsize=4)
+def short_names(names: frozenset[str]) -> dict[str, str]:
+    """Each name without what all have in common, as far as that is needed to fit. They stay distinct."""
+    short = {name: name for name in names}
+    for drop in (r".*@", r"(?<=[^.])\.(?=.*[a-zA-Z]).*"):  # the user, and a domain
+        shorter = {name: re.sub(drop, "", text) for name, text in short.items()}
+        short = shorter if len(set(shorter.values())) == len(names) else short
+    if len(names) > 1 and (excess := max(map(len, short.values())) - USUAL_WIDTH) > 0:
+        start = min(excess + 1, _common_length(short.values()))
+        short = {name: "…" + text[start:] for name, text in short.items()} if start > 1 else short
+    if len(names) > 1 and max(map(len, short.values())) > USUAL_WIDTH:
+        end = _common_length(text[::-1] for text in short.values())
+        short = {name: text[:-end] + "…" for name, text in short.items()} if end > 1 else short
+    return short
+
+
+def unheard(snapshot: Snapshot, width: int) -> list[Line]:
+    lines: list[Line] = []
+    if lost := [host for host in snapshot.hosts if host.status == "lost"]:
+        names = listed([host.name for host in lost], width // 3)
+        again = " Reconnecting." * any(not host.given_up for host in lost)
+        lines.append([(clipped(f" LOST {names}: {(lost[0].problem or '').rstrip('.')}.{again}", width), "bad")])
+    if silent := [host.name for host in snapshot.hosts if host.status == "connecting"]:
+        lines.append([(f" NO ANSWER YET from {listed(silent, width - 21)}", "warn")])
+    return lines
