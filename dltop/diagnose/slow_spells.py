@@ -12,10 +12,12 @@ from dltop.snapshot.schema import Period, Rank, Standstill
 
 Kind = Literal["input", "gc", "gil", "step"]
 SHORTEST_S, SAME_SPELL_S = 15.0, 20.0
+LEAST_LOST_S, LEAST_FOR_RESTARTS_S = 6.0, 30.0
 # A loss that hovers about the threshold is one spell, as long as it stays above this.
 LINGERING_SHARE = 0.6 * STARVED_SHARE
 # A job that is always slow can have a spell too: one that is this much slower than its better times.
 WORSE_FACTOR, BETTER_SHARE, BETTER_FOR_S = 1.5, 0.25, 30.0
+THROUGHOUT_SHARE = 0.7
 QUICK_SHARE, FEW_BATCHES, NO_STEP_MS = 0.1, 4, 1.0
 
 
@@ -129,8 +131,10 @@ def _above(threshold: float, among: Spell) -> list[Spell]:
 
 
 def _is_long_enough(spell: Spell) -> bool:
-    """One long collection, or one slow batch, is no spell."""
-    return seconds_of(spell) >= SHORTEST_S and sum(loss.period.batches for loss in spell) >= FEW_BATCHES
+    """One long collection, one slow batch or the start of one epoch is no spell."""
+    least_s = LEAST_FOR_RESTARTS_S if 2 * lost_s(filter(_restarts, spell)) > lost_s(spell) else LEAST_LOST_S
+    lasts = seconds_of(spell) >= SHORTEST_S and lost_s(spell) >= least_s
+    return lasts and sum(loss.period.batches for loss in spell) >= FEW_BATCHES
 
 
 def _with_worse_ones_apart(spell: Spell) -> list[Spell]:
@@ -145,6 +149,10 @@ def _with_worse_ones_apart(spell: Spell) -> list[Spell]:
 def spells(rank: Rank, all_losses: Spell) -> list[Spell]:
     found = _above(STARVED_SHARE, all_losses)
     whole_s = rank.run_ledger.seconds if rank.run_ledger else 0
-    if len(found) == 1 and len(found[0]) == len(all_losses) and MIN_WINDOW_S <= whole_s < 2 * SHORTEST_S:
-        return found  # a short run that was slow throughout
+    if (
+        whole_s >= MIN_WINDOW_S
+        and len(found) == 1
+        and seconds_of(found[0]) >= THROUGHOUT_SHARE * seconds_of(all_losses)
+    ):
+        return _with_worse_ones_apart(found[0])  # however short the run was
     return [part for spell in found if _is_long_enough(spell) for part in _with_worse_ones_apart(spell)]

@@ -52,7 +52,11 @@ def incidents_shown(snapshot: Snapshot) -> tuple[str, list[PastFinding]]:
 
 def no_incidents(snapshot: Snapshot) -> str:
     on_record = any(rank.history for rank in snapshot.ranks)
-    return "No slow spell or hang is on record." if on_record else "This run has no history to find them in."
+    return (
+        "No slow spell or hang is on record."
+        if on_record
+        else "The run has no history of incidents: it was too short, or its hook kept none."
+    )
 
 
 def notes(snapshot: Snapshot) -> list[str]:

@@ -19,7 +19,7 @@ PERIODS_KEPT, PLACES_KEPT = 158, 4
 FEW_BATCHES, LONGEST_OPEN_NS = 4, 120 * SECOND
 # Shares that differ by less are taken to be the same.
 NOISE = 0.05
-# Validation and checkpoints recur all through a run, and must not crowd out what happens once.
+# Validation, checkpoints and new epochs recur all through a run, and must not crowd out what happens once.
 PAUSE_WEIGHT, VALIDATION_WEIGHT, STEP_TIME_WEIGHT = 0.2, 0.05, 0.5
 # A period as long as its own age is worth as much as this many seconds put in the wrong place.
 COARSENESS_S = 20.0
@@ -136,8 +136,9 @@ def _shares(period: Period) -> tuple[list[float], float]:
     """Those that tell a sound period from a troubled one, and the step's time for each batch."""
     spent, span_ns, still = period.spent, max(1, period.ended - period.began), period.standstill
     routine_ns = spent.excused_ns + spent.validation_input_ns
+    starting_ns = period.fetching.starting_ns if period.fetching else 0
     parts = (
-        spent.input_ns - spent.validation_input_ns,
+        max(0, spent.input_ns - spent.validation_input_ns - (1 - PAUSE_WEIGHT) * starting_ns),
         spent.gc_ns,
         spent.ranks_ns,
         spent.suspended_ns,

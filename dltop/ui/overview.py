@@ -197,9 +197,9 @@ class RankPage(TablePage):
         hints += ["loader"] * bool(rank and len(rank.loaders) > 1)
         hints += [
             "findings",
-            "timeline",
             "hot lines",
             *["tune"] * live,
+            "timeline",
             "filter",
             "sort",
             "whole run",

@@ -15,11 +15,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from harness import HOOKED, JOBS, ROOT, Child, run, script, until
+from clusters import stage
+from harness import HOOKED, JOBS, ROOT, Child, run, script, snapshot_where, until, watching
 from terminal import Terminal
 from textual.constants import ESCAPE_DELAY
 
 from dltop.record import hook_thread
+from dltop.snapshot.schema import Collective
 
 HERE = Path(__file__).parent
 DLTOP = [str(Path(sys.executable).with_name("dltop"))]
@@ -297,13 +299,90 @@ def long_run():
         )
 
 
+def week():
+    figures = json.loads(run([sys.executable, HERE / "overnight.py"]).stdout)
+    first, last = figures["readings"][0], figures["readings"][-1]
+    row("a simulated week: file size", last[0] / first[0], 1, "x at 1 day")
+    row(
+        "a simulated week: memory",
+        last[1] / first[1],
+        1.05,
+        "x at 1 day",
+        f"{figures['period_s'] * 1e3:.2f} ms a period",
+    )
+    (errors_s,) = figures["errors_s"]
+    row("a simulated week: a spell's ends are off by", max(map(abs, errors_s)), 20, "s")
+
+
+def keeper():
+    with ExitStack() as stack:
+        pid = started(stack, [*HOOKED, *script("catalogue.py", "steady", 8)]).pid
+        time.sleep(8)
+        (process,) = [p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [""])[-1] == str(pid)]
+        before = sum(process.cpu_times()[:2])
+        time.sleep(90)
+        basis = f"{process.memory_full_info().uss / MIB:.1f} MiB private; {before * 1e3:.0f} ms to start and first copy"
+        row("the keeper: CPU", (sum(process.cpu_times()[:2]) - before) / 90 * 100, 0.2, "% of a core", basis)
+
+
+def _slow(rank):
+    loaders = tuple(x._replace(wait_fraction=0.7, long_wait_fraction=0.7) for x in rank.loaders)
+    return rank._replace(loaders=loaders, wait_fraction=0.7)
+
+
+def _in_a_collective(rank):
+    paused = rank.pause._replace(for_s=90.0, still_s=90.0)
+    call = Collective(7, True, "barrier" if rank.rank == BAD_RANK else "all_reduce")
+    return rank._replace(pause=paused, last_collective=call, main=rank.main._replace(phase="outside", for_s=90.0))
+
+
+BAD_RANK = 777
+TROUBLES = {
+    "one slow": lambda rank: _slow(rank) if rank.rank == BAD_RANK else rank,
+    "all slow": _slow,
+    "all hung": _in_a_collective,
+}
+
+
+def many_hosts():
+    """Each of 128 hosts repeats the summaries of one real job of 8 ranks, with its own numbers for the ranks."""
+    with ExitStack() as stack:
+        feed = stack.enter_context(watching(started(stack, [sys.executable, HERE / "synthetic_job.py", 8, 8, 160]).pid))
+        taken = [snapshot_where(feed, lambda s, n=n: len(s.ranks) == 8 and s.ranks[0].observed_s > n) for n in (17, 20)]
+
+    def host(number, trouble):
+        for snapshot in taken:
+            ranks = (
+                r._replace(rank=8 * number + r.rank, world_size=1024, host=f"node{number:03}") for r in snapshot.ranks
+            )
+            yield snapshot._replace(ranks=tuple(map(trouble, ranks)))
+
+    for name, trouble in TROUBLES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            stage(Path(folder), ((f"node{number:03}", host(number, trouble)) for number in range(128)))
+            began, path = time.perf_counter(), {"PATH": f"{folder}:{os.environ['PATH']}"}
+            with Terminal([*DLTOP, "--host", "node[000-127]"], path) as terminal:
+                terminal.shows("1,024 ranks")
+                row(f"128 hosts, {name}: first full frame", time.perf_counter() - began, 5, "s")
+                drain(terminal, 5)
+                viewer, rows = psutil.Process(terminal.child.pid), terminal.rows()
+                top = next(line for line in rows if line.startswith("▸"))
+                assert "RANK" in rows[rows.index(top) - 1] and (name == "all slow" or f" {BAD_RANK} " in top), rows
+                before = sum(viewer.cpu_times()[:2])
+                drain(terminal, 20)
+                row(f"128 hosts, {name}: CPU", (sum(viewer.cpu_times()[:2]) - before) * 5, 25, "% of a core")
+                tour = ["?", "?", DOWN, ENTER, BACKSPACE, UP, "f", "f", "l", BACKSPACE]
+                row(f"128 hosts, {name}: slowest key", slowest_answer_ms(terminal, tour * 5), 100, "ms")
+
+
 BENCHMARKS = {
-    each.__name__: each for each in (hook, sampler, start_up, demo, first_frame, viewer, many_ranks, long_run)
+    each.__name__: each
+    for each in (hook, sampler, keeper, start_up, demo, first_frame, viewer, many_ranks, many_hosts, long_run, week)
 }
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        os.environ["DLTOP_DIR"] = folder
+        os.environ["DLTOP_DIR"] = os.environ["XDG_STATE_HOME"] = folder
         for name in sys.argv[1:] or BENCHMARKS:
             psutil.cpu_times_percent()
             BENCHMARKS[name]()

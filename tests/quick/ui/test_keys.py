@@ -7,6 +7,7 @@ import pytest
 from dltop.ui.app import Monitor
 from dltop.ui.overview import JobPage, RankPage
 from dltop.ui.panels import HelpPage, StacksPage, WorkerPage
+from dltop.ui.timeline import TimelinePage
 from dltop.view.keys import KEYS
 
 PAGES = {
@@ -17,6 +18,7 @@ PAGES = {
     "in a worker's details": [WorkerPage],
     "on a long page": [HelpPage, StacksPage],
     "among stacks": [StacksPage],
+    "on the timeline": [TimelinePage],
     "in a replay": [Monitor],
 }
 

@@ -26,7 +26,7 @@ def test_a_trace_has_a_track_for_the_loop_each_worker_and_the_gpu(tmp_path):
         assert all(one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(slices))
     ends = {(e["name"], e["args"]["batch"]): e["ts"] + e["dur"] for e in events if e["name"] in ("fetch", "wait")}
     assert all(ends["fetch", batch] <= ends["wait", batch] for batch in range(20))
-    assert "Python" in (markdown := dltop("report", "--markdown").stdout) and "| num\\_workers | 2 |" in markdown
+    assert "Python" in (markdown := dltop("report", "--markdown").stdout) and "num\\_workers=2" in markdown
 
 
 def test_metrics_are_served_on_loopback(job, spawn):

@@ -35,17 +35,18 @@ from dltop.feed.base import Scope
 from dltop.feed.remote import RemoteFeed
 from dltop.feed.replay_file import Recording
 from dltop.feed.transports import over_ssh
+from dltop.record import copies, folder
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/bin:/usr/local/sbin")
 SSH = shutil.which("ssh")
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # they exist only inside the test's own namespaces
 
 
-def put_on_path(folder, monkeypatch, **scripts):
+def put_on_path(place, monkeypatch, **scripts):
     for name, body in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
-        (folder / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        (place / name).write_text(f"#!/bin/sh\n{body}\n")
+        (place / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{place}:{os.environ['PATH']}")
 
 
 @pytest.fixture
@@ -59,11 +60,12 @@ def keys(tmp_path):
         run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key])
     (tmp_path / "sshd_config").write_text(
         f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\n"
-        f"StrictModes no\nPidFile none\nUsePAM no\nSetEnv HOME={tmp_path}\n"
+        f"StrictModes no\nPidFile none\nUsePAM no\nSetEnv HOME={tmp_path} DLTOP_DIR={tmp_path}/runs\n"
     )
     (tmp_path / "known").write_text(f"* {(tmp_path / 'host.pub').read_text()}")
     (tmp_path / "config").write_text(
         f"User {getpass.getuser()}\nIdentityFile {tmp_path}/user\nUserKnownHostsFile {tmp_path}/known\n"
+        "RemoteCommand tmux attach\nRequestTTY yes\n"
     )
     return [SSHD, "-D", "-f", tmp_path / "sshd_config"]
 
@@ -189,6 +191,29 @@ def test_a_released_dltop_and_this_one_work_together(sshd, job, released, releas
     assert [finding[key] for key in ("code", "host", "worker", "sample")] == ["worker-blocked", "alpha", 1, 77]
     dumps = json.loads(run([*near, "dump", *host]).stdout)["processes"]
     assert [dump["label"] for dump in dumps if dump["threads"]] == ["main process", "worker 0", "worker 1"]
+
+
+@pytest.mark.parametrize("far_side", ["this", "released"])
+def test_a_guard_of_many_hosts_and_their_report_afterwards(sshd, job, spawn, released, far_side):
+    sshd()
+    far = DLTOP if far_side == "this" else ["env", "-C", str(released), *DLTOP]
+    child = job("pipe_hang", hooked=False, under=[*far, "run"])
+    hosts = ["--host", f"node[1-5]={child.pid}", "--remote-dltop", shlex.join(far)]
+    guard = spawn([*DLTOP, "guard", *hosts, "--stall-after", "2"])
+    for words in ("ALERT hung (worker-blocked)", "sample 77", "os.read(os.pipe()[0], 1)"):
+        until(lambda words=words: words in guard.line())
+    child.stop()
+    assert guard.popen.wait(60) == 0
+    report = dltop_json("report", *hosts)
+    assert [(f["code"], f["host"], f["sample"]) for f in report["findings"]] == [("job-died", "node1", 77)]
+
+
+def test_a_report_on_a_host_that_takes_no_login_comes_from_its_copies(sshd):
+    run([sys.executable, "-c", "import dltop; list(dltop.watch(range(3)))"])
+    until(lambda: folder.run_files(copies.place()))
+    report = dltop_json("report", "--host", f"{os.uname().nodename},beta")
+    assert (report["state"], [host["status"] for host in report["hosts"]]) == ("finished", ["ended", "lost"])
+    assert "beta: ssh: connect" in refusal("report", "--host", "beta")
 
 
 def test_a_host_that_cannot_be_reached_gets_one_line(sshd):
