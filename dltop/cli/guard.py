@@ -157,6 +157,7 @@ def _local_feeds(options: Namespace) -> Iterator[LocalFeed]:
         except NoPythonError:
             time.sleep(LOOK_EVERY_S)
         except DltopError:
+            time.sleep(LOOK_EVERY_S)  # a process cannot be looked into while it dies
             if left_behind.is_alive(options.pid):
                 raise
     since = options.beside or 0

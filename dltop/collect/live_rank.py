@@ -126,8 +126,7 @@ class LiveRank:
         elif rank is None:
             rank = self._from_outside(now)
         rank = rank._replace(pid=family.main.pid, observed_s=now - self._attached_at)
-        slow_exit = self.recorded is not None and self.recorded.exits_slowly
-        if rank.status == "finished" and not self._ended and (self.last or slow_exit):
+        if rank.status == "finished" and not self._ended:  # its exit status is still to come
             rank = rank._replace(status="running", main=rank.main._replace(state="exiting", phase="exiting"))
         self.last = self._with_probes(rank, now, profile_from) if rank.running else self._as_ended(rank, now)
         return self.last

@@ -65,7 +65,7 @@ def keys(tmp_path):
     (tmp_path / "known").write_text(f"* {(tmp_path / 'host.pub').read_text()}")
     (tmp_path / "config").write_text(
         f"User {getpass.getuser()}\nIdentityFile {tmp_path}/user\nUserKnownHostsFile {tmp_path}/known\n"
-        "RemoteCommand tmux attach\nRequestTTY yes\n"
+        "Host node* beta\nRemoteCommand tmux attach\nRequestTTY yes\n"
     )
     return [SSHD, "-D", "-f", tmp_path / "sshd_config"]
 
