@@ -3,9 +3,12 @@
 from snapshots import GIB, LINE, MIB, loader, rank, starved, worker
 
 from dltop.snapshot.schema import (
+    BatchPrint,
     BlockedOn,
     Collective,
     Contention,
+    CopiedGenerator,
+    DataChecks,
     Descriptors,
     EpochCount,
     Failure,
@@ -16,7 +19,9 @@ from dltop.snapshot.schema import (
     Outliers,
     Pause,
     Queue,
+    Replicas,
     Restarts,
+    SharedFile,
     SlowSample,
     Stages,
     Step,
@@ -59,6 +64,11 @@ def in_turn(number, count, lockstep=True):
     own = Holdup(10 * number, 2.0, 0)
     held = [Holdup(10 * other + 1, 0, 2.0) for other in range(count) if other != number and lockstep]
     return rank(loader(wait_fraction=0.13), number=number, world_size=count, holdups=(own, *held), ledger=STEADY)
+
+
+def replica(number, early, kind="DDP", size=2, **checked):
+    used = loader(settings={"role": "train"}, checks=DataChecks((BatchPrint(0, 1, 0, early),), **checked))
+    return rank(used, number=number, world_size=size, replicas=Replicas(kind, 0, size))
 
 
 CASES = {
@@ -106,6 +116,12 @@ CASES = {
     "gil-contention": [rank(ledger=STEADY, step=Step(180, 0, 50, 60, contention=Contention("upload", 0.6, LINE)))],
     "gc-pauses": [rank(ledger=STEADY._replace(step=0.6, gc=0.39), step=Step(50, 0, 50, 60, longest_gc_s=0.5))],
     "step-slowed": [rank(ledger=STEADY, step=Step(300, 0, 100, 60, (StepLine(LINE, 0.6, ms=210, earlier_ms=10),)))],
+    "duplicate-data": [replica(0, "a"), replica(1, "a")],
+    "same-order": [rank(loader(checks=DataChecks(sampler="DistributedSampler", has_set_epoch=True, same_orders=2)))],
+    "same-randomness": [rank(loader(checks=DataChecks(generators=(CopiedGenerator("Photos.rng", 2),))))],
+    "shared-file-offset": [
+        rank(loader(checks=DataChecks(files=(SharedFile("/a.zip", "Photos.zip", False, 2, 2, 4),))))
+    ],
     "step-overhead": [rank(run_ledger=STEADY, step=Step(pauses=3, pause_share=0.6, pause_line=StepLine(LINE, 0.6)))],
     "too-many-workers": [rank(loader(16))],
     "unpinned-memory": [rank(loader(gpu_idle=GpuIdle(0, 0, 0), batch_bytes=64 * MIB))],
@@ -114,6 +130,10 @@ CASES = {
 VALIDATION = starved(name="val", batches=40, run=WholeRun(5, 8, 0.8))
 SOUND = {
     "nothing odd": [rank()],
+    "replicas with their own batches": [replica(0, "a"), replica(1, "b")],
+    "ranks that split each sequence, under FSDP": [replica(n, "aabb"[n], "FSDP", 4) for n in range(4)],
+    "a sampler that is told of one replica": [replica(n, "a", replicas=1) for n in range(2)],
+    "each order twice, on purpose": [rank(loader(checks=DataChecks(sampler="S", same_orders=2, has_varied=True)))],
     "ranks that stall now and then, each at its own work": [in_turn(number, 4, lockstep=False) for number in range(4)],
     "a busy thread that leaves the GIL free": [rank(ledger=STEADY, step=Step(contention=Contention("upload", 0.03)))],
     "a little garbage collection": [rank(ledger=STEADY._replace(step=0.9, gc=0.09))],

@@ -87,12 +87,14 @@ def switches(text: str) -> tuple[bool, ...]:
 
 
 def alarms(text: str) -> frozenset[str]:
-    from dltop.diagnose.causes import STATE_OF
+    from dltop.diagnose.causes import STATE_OF, WARNINGS
     from dltop.snapshot.schema import STATES
 
     chosen = frozenset(item.lower().replace("_", "-") for item in _items(text))
+    if chosen & {"warning", "warnings"}:
+        chosen = chosen - {"warning", "warnings"} | {*WARNINGS}
     if unknown := sorted(chosen - {*STATES, *STATE_OF}):
-        raise ArgumentTypeError(f"{unknown[0]!r} is neither a finding's code nor one of {', '.join(STATES)}")
+        raise ArgumentTypeError(f"{unknown[0]!r} is neither a finding's code nor one of {', '.join(STATES)}, warning")
     return chosen
 
 

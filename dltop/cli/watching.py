@@ -27,7 +27,11 @@ def _status(snapshot: Snapshot, options: Namespace, unheard: Iterable[Host]) -> 
     """An alarm may be on a host that dltop cannot see, so such a host is never a success."""
     if not options.fail_on:
         return 0
-    present = {snapshot.state, *(f.code for f in snapshot.findings), *(f.state for f in snapshot.findings)}
+    present = {
+        snapshot.state,
+        *(f.code for f in snapshot.findings),
+        *(f.state for f in snapshot.findings if not f.warning),
+    }
     if present.intersection(options.fail_on):
         return console.ALARM
     if problems := [f"{host.name}: {host.problem or 'it has not answered'}" for host in unheard]:

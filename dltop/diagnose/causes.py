@@ -20,6 +20,7 @@ from dltop.diagnose import (
     step,
     stuck,
     waste,
+    wrong_data,
 )
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.memory import is_swapping
@@ -29,7 +30,7 @@ from dltop.snapshot.schema import Finding, Loader, Rank, State
 
 class Cause(NamedTuple):
     code: str
-    state: State  # `healthy` for advice
+    state: State  # `healthy` for advice and warnings
     # Its rule is asked about each loader, about each rank, or about all ranks and what was found in them.
     of_loader: Callable[[Rank, Loader], Evidence | None] | None = None
     of_rank: Callable[[Rank], Evidence | None] | None = None
@@ -37,6 +38,7 @@ class Cause(NamedTuple):
     when: Callable[[Rank, Loader], bool] = lambda rank, loader: True  # which loaders to ask about
     unless: Callable[[Rank], object] = lambda rank: False  # something else that explains the same evidence
     estimate: Callable[[Rank, Loader], Evidence | None] | None = None  # its rule for a starved loader without the hook
+    warning: bool = False  # about the data. It is given whatever the job's state, and leaves that as it is
 
     def in_loader(self, rank: Rank, loader: Loader) -> Evidence | None:
         if self.estimate and loader.estimated:
@@ -48,7 +50,7 @@ class Cause(NamedTuple):
         name = blamed.name if (blamed := named or loader) else None
         return Finding(
             self.code, rank.rank, name, worker, sample, frame, summary, fix, self.state, rank.pid, rank.host, for_s,
-            file,
+            file, self.warning,
         )  # fmt: skip
 
 
@@ -98,18 +100,30 @@ CAUSES = (
     Cause("descriptor-leak", "leak", of_rank=descriptors.descriptor_leak),
     Cause("shm-pressure", "leak", of_rank=memory.shm_pressure, unless=memory.batches_retained),
     Cause("memory-pressure", "leak", of_rank=memory.memory_pressure, unless=memory.is_growing),
+    Cause(
+        "duplicate-data",
+        "healthy",
+        wrong_data.duplicate_data,
+        of_job=wrong_data.duplicate_across_ranks,
+        when=wrong_data.is_checked,
+        warning=True,
+    ),
+    Cause("same-order", "healthy", wrong_data.same_order, when=wrong_data.is_checked, warning=True),
+    Cause("same-randomness", "healthy", wrong_data.same_randomness, when=wrong_data.is_checked, warning=True),
+    Cause("shared-file-offset", "healthy", wrong_data.shared_file_offset, when=wrong_data.is_checked, warning=True),
     Cause("step-overhead", "healthy", of_rank=step.step_overhead),
     Cause("too-many-workers", "healthy", waste.too_many_workers, when=waste.is_chief),
     Cause("unpinned-memory", "healthy", waste.unpinned_memory, when=waste.is_chief),
 )
 STATE_OF = {cause.code: cause.state for cause in CAUSES}
+WARNINGS = {cause.code: cause for cause in CAUSES if cause.warning}
 
 
 def in_loader(state: State, rank: Rank, loader: Loader) -> list[Finding]:
     """The first cause of this state that matches. Pieces of advice do not exclude each other, so all are given."""
     findings = []
     for cause in CAUSES:
-        if cause.state == state and (evidence := cause.in_loader(rank, loader)):
+        if cause.state == state and not cause.warning and (evidence := cause.in_loader(rank, loader)):
             findings += [] if cause.unless(rank) else [cause.finding(evidence, rank, loader)]
             if state != "healthy":
                 break
@@ -126,6 +140,11 @@ def in_rank(state: State, rank: Rank) -> list[Finding]:
         for cause in CAUSES
         if cause.state == state and cause.of_rank and (evidence := cause.of_rank(rank)) and not cause.unless(rank)
     ]
+
+
+def warnings_in(rank: Rank) -> list[Finding]:
+    found = ((cause, x, cause.in_loader(rank, x)) for cause in WARNINGS.values() for x in rank.loaders)
+    return [cause.finding(evidence, rank, loader) for cause, loader, evidence in found if evidence]
 
 
 def with_job_causes(peers: Sequence[Rank], findings: list[Finding]) -> list[Finding]:

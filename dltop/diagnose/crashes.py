@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 
+from dltop.diagnose import wrong_data
 from dltop.diagnose.evidence import Evidence, doing
 from dltop.diagnose.memory import STEP_FIX, main_growth
 from dltop.snapshot import units
@@ -13,6 +14,8 @@ from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
 DEATH_SHOWN_S, ERROR_SHOWN_S = 60.0, 15.0
 WORTH_TELLING_S = 1.0
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
+# Reading the wrong bytes of an open file cannot raise these.
+NOT_FROM_WRONG_BYTES = ("FileNotFoundError", "PermissionError", "ImportError", "ModuleNotFoundError", "NameError")
 SHM_FIX = "/dev/shm is full: enlarge it (Docker: --shm-size), or lower num_workers or prefetch_factor."
 
 
@@ -77,6 +80,7 @@ def worker_error(rank: Rank, loader: Loader) -> Evidence | None:
         return None
     name = f"loader {loader.name}" if error.worker is None else f"worker {error.worker}"
     message = (error.message or "").partition("\n")[0]
+    shared = wrong_data.shared_file(loader)
     summary = f"{name} raised {error.exception}{doing(error)}: {message}"
     fix = "Repair or skip the sample, or handle the error at this line."
     if error.file:
@@ -92,6 +96,10 @@ def worker_error(rank: Rank, loader: Loader) -> Evidence | None:
         )
     elif "Too many open files" in message or "ancdata" in message:
         fix = "Copy what you keep from batches (`.clone()`), or raise `ulimit -n`."
+    elif shared and error.phase == "fetching" and error.exception not in NOT_FROM_WRONG_BYTES:
+        summary += f"; {wrong_data.about(shared)}, so the workers can read each other's bytes"
+        fix = f"The sample may well be sound. {wrong_data.OPEN_IN_EACH_WORKER}"
+        error = error._replace(file=shared.path)
     elif error.sample is None and not error.sample_text and not error.file:
         fix = "Handle the error at this line." if error.frame else "The job's log has the traceback."
     return Evidence(summary, fix, worker=error.worker, sample=error.sample, frame=error.frame, file=error.file)

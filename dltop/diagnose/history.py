@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from dltop.diagnose import causes, incidents
@@ -46,9 +47,12 @@ def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[Past
 
 
 def with_incidents(
-    episodes: Sequence[PastFinding], recorded: Sequence[PastFinding], snapshot: Snapshot
+    episodes: Sequence[PastFinding], recorded: Sequence[PastFinding], snapshot: Snapshot, known_until: float = math.inf
 ) -> tuple[PastFinding, ...]:
-    """What this viewer saw and what the hook recorded, with each spell once. The record has the better times."""
+    """What this viewer saw and what the hook recorded, with each spell once. The record has the better times.
+
+    An incident that lasts up to `known_until` may be going on, and then the rules for a live job are to name it.
+    """
     seen: list[list[PastFinding]] = [[] for _ in recorded]
     listed = []
     for episode in episodes:
@@ -62,12 +66,11 @@ def with_incidents(
             seen[max(near, key=lambda place: incidents.likeness(recorded[place], episode))].append(episode)
         else:
             listed.append(episode)
-    ongoing_from = min((r.history[-1].ended_at for r in snapshot.ranks if r.running and r.history), default=None)
     for incident, own in zip(recorded, seen, strict=True):
         if present := [episode for episode in own if episode.finding in snapshot.findings]:
             first_at = min(incident.first_at, present[0].first_at)
             listed += [present[0]._replace(first_at=first_at, lost_s=incident.lost_s), *present[1:]]
-        elif own or ongoing_from is None or incident.last_at < ongoing_from - incidents.UNRECORDED_S:
+        elif own or incident.last_at < known_until - incidents.UNRECORDED_S:
             listed.append(_with_best_cause(incident, own))
     return tuple(sorted(listed, key=lambda episode: episode.first_at))
 

@@ -69,7 +69,8 @@ def of_rank(rank: Rank) -> list[PastFinding]:
     longest = {p.standstill.began_at: p.standstill for p in rank.history if p.standstill}  # the last is the longest
     hangs = [still for still in longest.values() if _is_a_hang(rank, still)]
     found = [_hang(rank, still) for still in hangs] + _silence(rank)
-    losses = slow_spells.losses(rank, hangs)
+    unfinished = [still for still in longest.values() if reaches_the_end(rank, still.began_at + still.seconds)]
+    losses = slow_spells.losses(rank, list({*hangs, *unfinished}))
     spells = slow_spells.spells(rank, losses)
     for spell in spells:
         inside = {id(loss) for each in spells if each is spell or not _holds(each, spell) for loss in each}
@@ -137,7 +138,7 @@ def of_job(groups: Sequence[Sequence[PastFinding]], all_seen: bool) -> list[Past
 def as_last_copied(snapshot: Snapshot, recorded: Sequence[PastFinding]) -> Snapshot:
     """Of a job on another host there may be only a copy. What had not ended when that was made is its state."""
     copied = [rank for rank in snapshot.ranks if rank.status == "lost"]
-    if not copied or snapshot.findings:
+    if not copied or snapshot.state != "starting":
         return snapshot
     ongoing = [
         incident.finding._replace(for_s=incident.last_at - incident.first_at)
@@ -145,4 +146,4 @@ def as_last_copied(snapshot: Snapshot, recorded: Sequence[PastFinding]) -> Snaps
         if incident.finding.state != "healthy" and any(reaches_the_end(rank, incident.last_at) for rank in copied)
     ]
     ongoing.sort(key=lambda finding: STATES.index(finding.state))
-    return snapshot._replace(state=ongoing[0].state, findings=tuple(ongoing)) if ongoing else snapshot
+    return snapshot._replace(state=ongoing[0].state, findings=(*ongoing, *snapshot.findings)) if ongoing else snapshot

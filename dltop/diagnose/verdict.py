@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dltop.diagnose import lockstep, progress, ranks, starvation, together
-from dltop.diagnose.causes import in_loaders, in_rank, with_job_causes
+from dltop.diagnose.causes import in_loaders, in_rank, warnings_in, with_job_causes
 from dltop.snapshot.schema import STATES, Finding, Rank, Snapshot, State
 
 HEALTHY_AFTER_S = 2.0
@@ -15,11 +15,15 @@ PEER_BATCHES = 3
 
 
 def findings_of(rank: Rank) -> list[Finding]:
+    if rank.found is not None:
+        return [finding for finding in rank.found if finding.warning or rank.status != "lost"]
+    return _troubles_of(rank) + warnings_in(rank)
+
+
+def _troubles_of(rank: Rank) -> list[Finding]:
     """A crash explains a hang, and a hang explains slowness, so each hides the next. Leaks are listed beside them."""
     if rank.status in ("lost", "gone"):
         return []
-    if rank.found is not None:
-        return list(rank.found)
     if not rank.running:
         return _why_it_ended(rank)
     if rank.main.state == "stopped":
@@ -87,6 +91,14 @@ def _state_of(rank: Rank, worst: Mapping[tuple[str, int | None], State], peers: 
     return "starting" if _too_early(rank) and not _is_fed_by_a_peer(rank, peers) else "healthy"
 
 
+def _each_warning_once(findings: list[Finding]) -> list[Finding]:
+    """Every rank runs the same code, and so has the same fault."""
+    once: dict[object, Finding] = {}
+    for place, finding in enumerate(findings):
+        once.setdefault((finding.code, finding.loader, finding.fix) if finding.warning else place, finding)
+    return list(once.values())
+
+
 def diagnose(snapshot: Snapshot) -> Snapshot:
     """Its stalled workers must be marked already: by `stalls.marked`, here or on the host that they run on."""
     snapshot = snapshot._replace(ranks=lockstep.with_waits_for_ranks(list(map(together.marked, snapshot.ranks))))
@@ -95,8 +107,8 @@ def diagnose(snapshot: Snapshot) -> Snapshot:
         findings = with_job_causes(peers, findings)
     findings = ranks.without_bystanders(snapshot.ranks, findings)
     if any(finding.state in ("hung", "crashed") for finding in findings):
-        findings = [finding for finding in findings if finding.state not in ("slow", "healthy")]
-    findings.sort(key=lambda finding: STATES.index(finding.state))
+        findings = [finding for finding in findings if finding.warning or finding.state not in ("slow", "healthy")]
+    findings = sorted(_each_warning_once(findings), key=lambda f: (STATES.index(f.state), not f.warning))
     worst = {(f.host, f.pid): f.state for f in reversed(findings) if f.state != "healthy"}
     judged = tuple(rank._replace(state=_state_of(rank, worst, peers)) for rank in snapshot.ranks)
     states = {rank.state for rank in judged if rank.running}
@@ -107,4 +119,5 @@ def diagnose(snapshot: Snapshot) -> Snapshot:
         state = "finished"
     else:
         state = "healthy" if "healthy" in states and "starting" not in states else "starting"
-    return snapshot._replace(state=state, findings=() if state == "starting" else tuple(findings), ranks=judged)
+    kept = tuple(finding for finding in findings if finding.warning or state != "starting")
+    return snapshot._replace(state=state, findings=kept, ranks=judged)

@@ -120,15 +120,17 @@ def _setup(ranks: tuple[Rank, ...]) -> list[str]:
 
 def markdown(snapshot: Snapshot, full: bool = False) -> str:
     lines = [f"## dltop report: {snapshot.state}", ""]
-    for finding in snapshot.findings[: None if full else FINDINGS]:
+    troubles = [finding for finding in snapshot.findings if not finding.warning]
+    if not troubles:
+        outcome = sentences(snapshot, None)[0]
+        lines += [f"{_escaped(outcome[:1].upper() + outcome[1:])}.", *[""] * bool(snapshot.findings)]
+    for finding in [*troubles[: None if full else FINDINGS], *(f for f in snapshot.findings if f.warning)]:
         place = f" At {place_of(finding, snapshot)}." if finding.frame else ""
         place += f" The file is {finding.file}." if finding.file and finding.file not in finding.summary else ""
         lines.append(
-            f"- **{_escaped(finding.code)}**: "
+            f"- **{'Warning, ' * finding.warning}{_escaped(finding.code)}**: "
             f"{_escaped(f'{subject(finding, snapshot)}{finding.summary}.{place} {finding.fix}')}"
         )
-    if not snapshot.findings:
-        lines.append(f"{_escaped(sentences(snapshot, None)[0][:1].upper() + sentences(snapshot, None)[0][1:])}.")
     lines += [f"- {_escaped(note)}" for note in story.notes(snapshot)]
     lines += _trials(snapshot) + _ledgers(snapshot) + _incidents(snapshot)
     if rank := rank_in_focus(snapshot):

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from dltop.diagnose.causes import WARNINGS
 from dltop.snapshot.schema import STATES, Ledger, Loader, Snapshot
 from dltop.view import ledger
 from dltop.view.lines import printable
@@ -102,6 +103,10 @@ class Exporter(Collector):
             add("state", "1 for the job's state", {"state": state}, snapshot.state == state)
         for code, rank in dict.fromkeys((finding.code, finding.rank) for finding in snapshot.findings):
             add("finding", "1 for each present finding", {"code": code, "rank": rank}, 1)
+        if any(loader.checks for rank in snapshot.ranks for loader in rank.loaders):
+            for code in WARNINGS:
+                present = any(finding.code == code for finding in snapshot.findings)
+                add("data_warning", "1 while the loader is known to feed wrong data", {"code": code}, present)
         for host in snapshot.hosts:
             add("host_up", "1 while the host answers", {"host": host.name}, host.status in ("connected", "ended"))
         for process in (rank for rank in snapshot.ranks if rank.running):

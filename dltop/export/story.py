@@ -93,7 +93,7 @@ def story(snapshot: Snapshot, width: int) -> list[Line]:
     alone = rank if len(snapshot.ranks) == 1 else None
     lines += [heading(snapshot, alone, alone and loaders.leading(alone), mode, width)]
     lines += verdict(snapshot, rank, width, None)
-    if others := [("also", finding) for finding in snapshot.findings[1:][:OTHER_FINDINGS_SHOWN]]:
+    if others := [("also", finding) for finding in snapshot.findings[1:] if not finding.warning][:OTHER_FINDINGS_SHOWN]:
         lines += findings.a_line_each(others, snapshot, width)
     if rank is None:
         return lines

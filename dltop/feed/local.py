@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -32,6 +33,7 @@ class LocalFeed(Feed):
         self._episodes: tuple[PastFinding, ...] = ()
         self._judged: object = None  # what the recorded incidents were last worked out from
         self._incidents: list[PastFinding] = []
+        self._known_until = math.inf
 
     def snapshot(self) -> Snapshot:
         snapshot = stalls.marked(self.job.snapshot(), self._stall_after_s)
@@ -44,7 +46,7 @@ class LocalFeed(Feed):
         if (said := _gist(snapshot)) != _gist(self.latest):
             log(said)
         self._episodes = remember(self._episodes, snapshot)
-        self.latest = snapshot._replace(earlier=with_incidents(self._episodes, recorded, snapshot))
+        self.latest = snapshot._replace(earlier=with_incidents(self._episodes, recorded, snapshot, self._known_until))
         return self.latest
 
     def _recorded(self, snapshot: Snapshot) -> list[PastFinding]:
@@ -53,6 +55,9 @@ class LocalFeed(Feed):
         judged = recorded_at // JUDGE_THE_PAST_EVERY_S, [(rank.pid, rank.status) for rank in ranks]
         if judged != self._judged:
             self._judged = judged
+            self._known_until = min(
+                (r.history[-1].ended_at for r in ranks if r.running and r.history), default=math.inf
+            )
             worst = max(ranks, key=lambda rank: rank.wait_fraction or 0, default=None)
             found = [incidents.of_rank(self._replayed(rank, ranks) if rank is worst else rank) for rank in ranks]
             peers = [each for rank, each in zip(ranks, found, strict=True) if rank.world_size > 1]

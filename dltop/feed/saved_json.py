@@ -15,6 +15,7 @@ from dltop.snapshot.schema import SCHEMA, Snapshot
 
 MAX_DOCUMENT = 128 << 20
 LAST_BLOCKS = 8
+_CUT_WORD = re.compile(r"[\w.+\\-]{0,6}\s*")
 _OBJECT = re.compile(r'\{\s*("|$)')
 
 
@@ -86,7 +87,7 @@ class SavedJson:
             try:
                 value, position = json.JSONDecoder().raw_decode(text, start.start())
             except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated") or len(text[error.pos :].strip()) < len("false")
+                cut_off = error.msg.startswith("Unterminated") or bool(_CUT_WORD.fullmatch(text, error.pos))
                 problem = "is cut off" if cut_off else f"is not valid JSON ({error.msg.lower()})"
                 self.flaw = self.flaw or f"it {problem} at line {first_line + error.lineno - 1}"
                 return

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Container
 
 from dltop.diagnose import verdict
+from dltop.diagnose.wrong_data import WORKERS_IN_A_SUMMARY
 from dltop.snapshot.schema import (
     BUSY_PHASES,
     Cpu,
+    DataChecks,
     Gpu,
     Ledger,
     Loader,
@@ -40,7 +42,13 @@ def _loader(loader: Loader, paused: bool) -> Loader:
         window_s=loader.window_s,
         gpu_idle=loader.gpu_idle,
         joint_lost_fraction=loader.joint_lost_fraction,
+        run=WholeRun(active_s=run.active_s and round(run.active_s)),
     )
+    if (checks := loader.checks) and settings.role == "train":
+        prints = tuple(each for each in checks.prints if each.worker < WORKERS_IN_A_SUMMARY)
+        brief = brief._replace(
+            checks=DataChecks(prints, replicas=checks.replicas, picks_own_part=checks.picks_own_part)
+        )
     if not paused:
         return brief
     busy = sorted(
@@ -60,7 +68,9 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
     """Enough for its row in the table, and for the rules that compare ranks. Those need more once batches stop."""
     main, ledger, gpu = rank.main, rank.ledger, rank.gpu
     paused = not rank.running or rank.pause is None or rank.pause.for_s >= PAUSED_S or main.state == "stopped"
-    loaders = [x for x in rank.loaders if x is rank.chief_loader or (paused and x.waiting)]
+    loaders = [
+        x for x in rank.loaders if x is rank.chief_loader or x.settings.role == "train" or (paused and x.waiting)
+    ]
     waits = sorted((h for h in rank.holdups if h.wait_s > h.overrun_s), key=lambda holdup: -holdup.wait_s)
     brief = Rank(
         rank.rank,
@@ -76,6 +86,7 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
         cpu=Cpu(used=rank.cpu.used),
         ledger=ledger and Ledger._make(round(value, 3) if type(value) is float else value for value in ledger),
         holdups=rank.holdups if with_steps else tuple(h._replace(overrun_s=0.0) for h in waits[:WAITS_SENT]),
+        replicas=rank.replicas,
         found=tuple(verdict.findings_of(rank)),
     )
     if with_steps:

@@ -74,8 +74,8 @@ def _expect(kind: type, value: Any) -> Any:
 
 
 def _number(kind: type, value: Any) -> Any:
-    if type(value) not in (int, kind) or not -LARGEST <= value <= LARGEST:
-        raise ShapeError(f"expected a finite {kind.__name__}")
+    if type(value) not in (int, float) or not -LARGEST <= value <= LARGEST or (kind is int and value % 1):
+        raise ShapeError(f"expected a finite {kind.__name__}, found {repr(value)[:20]}")
     return kind(value)
 
 
@@ -86,8 +86,15 @@ def _fixed(parts: list[Decoder], value: Any) -> tuple[Any, ...]:
 
 
 def _record(kind: Any, fields: dict[str, Decoder], value: Any) -> Any:
-    known = {name: fields[name](item) for name, item in _expect(dict, value).items() if name in fields}
+    known = {}
+    for name, item in _expect(dict, value).items():
+        if name in fields:
+            try:
+                known[name] = fields[name](item)
+            except ShapeError as error:
+                raise ShapeError(f"{name}: {error}") from None
     try:
         return kind(**known)
     except TypeError:
-        raise ShapeError(f"a field of {kind.__name__} is missing") from None
+        missing = next(name for name in fields if name not in known)
+        raise ShapeError(f"the field {missing} is missing") from None

@@ -5,6 +5,14 @@ from typing import Literal, NamedTuple
 SavedFrame = tuple[str, int, str]  # file, line, function; lists of them are innermost first
 
 
+class Replicas(NamedTuple):
+    """The ranks that average their gradients."""
+
+    kind: Literal["DDP", "FSDP"]
+    first: int
+    size: int
+
+
 class About(NamedTuple):
     argv: tuple[str, ...] = ()
     host: str = ""
@@ -29,6 +37,7 @@ class About(NamedTuple):
     elastic: bool = False  # torchrun may start it again
     folder: str | None = None  # that it was told to put its run file in
     refusal: str | None = None  # why no folder could be used
+    replicas: Replicas | None = None
 
 
 class Settings(NamedTuple):
@@ -174,3 +183,53 @@ class StepProfile(NamedTuple):
     quick: SavedStep | None = None  # a quarter of the run's batches were quicker
     rival: Rival | None = None
     longest_gc_ns: int = 0
+
+
+class EpochPrint(NamedTuple):
+    """Hashes of some of the batches that one fetcher made in an epoch. No two of those were alike."""
+
+    epoch: int
+    earlier_batches: int  # that it had made before
+    early: str  # of the first three
+    later: str | None = None  # of those and four more, up to the 64th or the end of a stream
+
+
+class GeneratorUse(NamedTuple):
+    """A random generator that a worker drew from."""
+
+    name: str
+    epoch: int
+    states: tuple[str, ...]  # hashes: before its first batch, and after some
+    unseeded: bool  # it went on from its first state, and so was not seeded anew
+    is_global: bool = False
+
+
+class MovedFile(NamedTuple):
+    """One whose offset a worker shares with its parent, and that moved while the worker fetched."""
+
+    path: str
+    holder: str | None = None  # the dataset's attribute
+    among_many: bool = False  # it is held in a list or a dictionary
+    in_first: bool = False
+    moves: int = 0  # in so many of the fetches that were watched
+    fetches: int = 0
+    back: bool = False
+
+
+class FetchChecks(NamedTuple):
+    prints: tuple[EpochPrint, ...] = ()
+    first: str | None = None  # a hash of the last checked epoch's first batch, if its samples differ
+    same_firsts: int = 0  # how many checked epochs in a row began with that
+    generators: tuple[GeneratorUse, ...] = ()
+    files: tuple[MovedFile, ...] = ()
+
+
+class LoopChecks(NamedTuple):
+    """See `DataChecks` in the snapshot."""
+
+    sampler: str | None = None
+    has_set_epoch: bool = False
+    same_orders: int = 0
+    has_varied: bool = False
+    replicas: int | None = None
+    picks_own_part: bool = False

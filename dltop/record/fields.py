@@ -170,6 +170,7 @@ class FetchWords(NamedTuple):
     pinnable_bytes: int  # in the last batch that was sized
     file_mark: int  # as `key_mark`, for the span `file`
     traced: int  # 1 while a debugger or a profiler is set on the thread
+    checked_at: int  # when the last epoch began whose data was checked
 
 
 class HistoryWords(NamedTuple):

@@ -23,7 +23,7 @@ def _fetch_lane(kind: Kind, fetches_kept: int) -> Section:
     return arrange(
         kind,
         FetchWords._fields,
-        spans={**arrays, "key": 128, "file": 256, "profile": 3072, "failure": 2048, "stacks": 2560},
+        spans={**arrays, "key": 128, "file": 256, "profile": 3072, "failure": 2048, "stacks": 2560, "checks": 960},
         rings={
             "footprints": (64, fields.Footprint._fields),
             "sends": (144, fields.Send._fields),
@@ -41,7 +41,7 @@ HEADER_SECTION = arrange(
 LOADER_LANE = arrange(
     Kind.LOADER,
     LoaderWords._fields,
-    spans={"histogram": BUCKETS * WORD, "settings": 1536, "incident": 4096, "producers": 2048},
+    spans={"histogram": BUCKETS * WORD, "settings": 1536, "incident": 4096, "producers": 2048, "checks": 384},
     rings={
         "batches": (1024, fields.Batch._fields),
         "ticks": (320, fields.Tick._fields),

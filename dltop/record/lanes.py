@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from dltop.record import fields, periods
-from dltop.record.documents import FetchProfile, Incident, Producers, SavedStacks, Settings
+from dltop.record.documents import FetchChecks, FetchProfile, Incident, LoopChecks, Producers, SavedStacks, Settings
 from dltop.record.fields import (
     PHASE_BITS,
     PHASE_MASK,
@@ -132,6 +132,7 @@ class LoaderLane(SectionReader[LoaderWords]):
         self.settings = self.note("settings", Settings)
         self.incident = self.note("incident", Incident)
         self.producers = self.note("producers", Producers)
+        self.checks = self.note("checks", LoopChecks)
         self.batches = self.ring("batches", fields.Batch)
         self.ticks = self.ring("ticks", fields.Tick)
         self.epochs = self.ring("epochs", fields.Epoch)
@@ -144,6 +145,7 @@ class FetchLane(SectionReader[FetchWords]):
         self.failure = self.note("failure", Incident)
         self.stacks = self.note("stacks", SavedStacks)
         self.profile = self.note("profile", FetchProfile)
+        self.checks = self.note("checks", FetchChecks)
         self.fetches = self.ring("fetches", fields.Fetch)
         self.sends = self.ring("sends", fields.Send)
         self.footprints = self.ring("footprints", fields.Footprint)

@@ -286,6 +286,58 @@ class Advice(NamedTuple):
     loaders: int = 1  # how many like loaders must all get this setting
 
 
+class BatchPrint(NamedTuple):
+    """Hashes of some of the batches that one worker made in an epoch. No two of those were alike."""
+
+    worker: int
+    epoch: int
+    earlier_batches: int
+    early: str  # of its first three
+    later: str | None = None  # of those and four more, up to the 64th or the end of a stream
+
+
+class CopiedGenerator(NamedTuple):
+    name: str
+    workers: int  # that draw the same numbers from it
+    is_global: bool = False
+
+
+class SharedFile(NamedTuple):
+    """One whose offset the workers share with the training process, and that moved while they fetched."""
+
+    path: str
+    holder: str | None = None  # the dataset's attribute
+    among_many: bool = False  # it is held in a list or a dictionary
+    workers: int = 0  # that saw it move
+    first_fetches: int = 0  # that saw it move in their first fetch
+    moves: int = 0  # the most of one worker's first four fetches that it moved in
+    in_every_fetch: bool = False
+    back: bool = False  # it has moved towards the start
+
+
+class DataChecks(NamedTuple):
+    """The evidence for the warnings about wrong data."""
+
+    prints: tuple[BatchPrint, ...] = ()
+    same_first_batches: int = 0  # how many of the checked epochs in a row began with the same batch
+    generators: tuple[CopiedGenerator, ...] = ()
+    files: tuple[SharedFile, ...] = ()
+    sampler: str | None = None  # the one that is meant to shuffle
+    has_set_epoch: bool = False
+    same_orders: int = 0  # how many epochs in a row it began with the same indices
+    has_varied: bool = False
+    replicas: int | None = None  # that a distributed sampler splits the data among
+    picks_own_part: bool = False  # the loop's code indexes or counts by its rank
+
+
+class Replicas(NamedTuple):
+    """The ranks that average their gradients: the first of them, and how many."""
+
+    kind: Literal["DDP", "FSDP"]
+    first: int
+    size: int
+
+
 class Loader(NamedTuple):
     name: str
     batches: int | None = None
@@ -333,6 +385,7 @@ class Loader(NamedTuple):
     side_cpu_ms: float | None = None  # in a worker's other threads, which send the batch, and its subprocesses
     receive_cpu_ms: float | None = None
     pinnable_bytes: int | None = None  # in a recent batch's CPU tensors; 0 if any tensor is on a device
+    checks: DataChecks | None = None
 
     @property
     def fetchers(self) -> tuple[Worker, ...]:
@@ -545,6 +598,7 @@ class Finding(NamedTuple):
     host: str = ""
     for_s: float | None = None
     file: str | None = None
+    warning: bool = False  # the data is wrong. Its `state` is `healthy`, since it leaves the job's as it is
 
 
 class Rank(NamedTuple):
@@ -587,6 +641,7 @@ class Rank(NamedTuple):
     history: tuple[Period, ...] = ()  # the whole run, oldest first
     silent_s: float | None = None  # how long it lived on after the hook's thread last ran, if that was long
     found: tuple[Finding, ...] | None = None  # only in a host's summary, which lacks the evidence for them
+    replicas: Replicas | None = None
 
     @property
     def running(self) -> bool:

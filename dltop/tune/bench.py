@@ -20,7 +20,7 @@ from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
 from dltop.hook.launch import hooked_environment
 from dltop.snapshot import units
-from dltop.snapshot.schema import HotLine, Snapshot
+from dltop.snapshot.schema import Finding, HotLine, Snapshot
 from dltop.tune.bench_results import BenchReport, Combination, Measured, summarise
 
 TRIAL_SCRIPT = os.path.join(os.path.dirname(__file__), "trial.py")
@@ -56,6 +56,7 @@ class _Ran(NamedTuple):
     measured: Measured | None = None
     problem: str | None = None
     hot_lines: tuple[HotLine, ...] = ()
+    warnings: tuple[Finding, ...] = ()
 
 
 def sweep(plan: Plan, progress: Callable[[int, int, str], None]) -> BenchReport:
@@ -85,7 +86,8 @@ def sweep(plan: Plan, progress: Callable[[int, int, str], None]) -> BenchReport:
         for done in runs.values()
         if done
     ]
-    return summarise(f"{plan.source}:{plan.name}", outcomes, hot_lines, interrupted)
+    warnings = [(ran.used, finding) for done in runs.values() for ran in done for finding in ran.warnings]
+    return summarise(f"{plan.source}:{plan.name}", outcomes, hot_lines, interrupted, warnings)
 
 
 @contextmanager
@@ -146,7 +148,7 @@ def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
         job.look_closer_at(stalls.suspects(snapshot))
         peak = max(peak, _memory(snapshot))
         rank = snapshot.ranks[0]
-        loader = rank.chief_loader
+        loader, warnings = rank.chief_loader, tuple(finding for finding in snapshot.findings if finding.warning)
         if message and "refused" in message:
             raise DltopError(message["refused"])
         if message and "measured" in message:
@@ -159,11 +161,11 @@ def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
             )
             # The sleep of --delay-ms is no line of the user's.
             lines = tuple(line for line in rank.hot_lines if line.frame.file != TRIAL_SCRIPT)
-            return _Ran(used, measured, hot_lines=lines)
+            return _Ran(used, measured, hot_lines=lines, warnings=warnings)
         if snapshot.state in ("hung", "crashed"):
             finding = snapshot.findings[0]
             place = f" ({units.place(finding.frame)})" if finding.frame else ""
-            return _Ran(used, problem=f"{snapshot.state}, {finding.code}: {finding.summary}{place}")
+            return _Ran(used, problem=f"{snapshot.state}, {finding.code}: {finding.summary}{place}", warnings=warnings)
         if message:  # its run file has a better account of the failure, so watch it to its end
             failure, deadline = message["failed"], min(deadline, time.monotonic() + EXIT_S)
         if snapshot.ended or (failure and time.monotonic() > deadline):

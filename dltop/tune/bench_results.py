@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dltop.diagnose.starvation import mean
 from dltop.snapshot import units
-from dltop.snapshot.schema import SCHEMA, HotLine
+from dltop.snapshot.schema import SCHEMA, Finding, HotLine
 from dltop.tune.what_if import NEAR_BEST
 
 # Settings that read from storage at rates this far apart did not meet the same page cache.
@@ -84,6 +84,13 @@ class Result(NamedTuple):
         return ((self.samples_per_s_max or 0) - (self.samples_per_s_min or 0)) / 2 / self.samples_per_s
 
 
+class DataWarning(NamedTuple):
+    code: str
+    summary: str
+    fix: str
+    num_workers: tuple[int, ...]  # of the settings that had it
+
+
 class BenchReport(NamedTuple):
     schema: int
     target: str
@@ -92,6 +99,7 @@ class BenchReport(NamedTuple):
     hot_lines: tuple[HotLine, ...]
     notes: tuple[str, ...]
     interrupted: bool
+    warnings: tuple[DataWarning, ...] = ()
 
 
 def _result(combination: Combination, runs: Sequence[Measured], problem: str | None) -> Result:
@@ -113,9 +121,13 @@ def summarise(
     outcomes: Sequence[tuple[Combination, Sequence[Measured], str | None]],
     hot_lines: tuple[HotLine, ...],
     interrupted: bool,
+    warnings: Sequence[tuple[Combination, Finding]] = (),
 ) -> BenchReport:
     results = tuple(_result(*outcome) for outcome in outcomes)
     sound = [result for result in results if result.runs and not result.problem]
+    # Workers that repeat each other are quick, and deliver nothing more.
+    repeating = {used.num_workers for used, finding in warnings if finding.code == "duplicate-data"}
+    sound = [result for result in sound if result.num_workers not in repeating] or sound
     best = max((result.samples_per_s or 0 for result in sound), default=0)
     recommended = min(
         (result for result in sound if (result.samples_per_s or 0) >= NEAR_BEST * best),
@@ -141,4 +153,8 @@ def summarise(
         and recommended.num_workers == max(r.num_workers for r in results)
     ):
         notes.append("Speed was still rising at the most workers tried: try more with --workers.")
-    return BenchReport(SCHEMA, target, results, recommended, hot_lines, tuple(notes), interrupted)
+    told = tuple(
+        DataWarning(code, last.summary, last.fix, tuple(sorted({c.num_workers for c, f in warnings if f.code == code})))
+        for code, last in {finding.code: finding for _, finding in warnings}.items()
+    )
+    return BenchReport(SCHEMA, target, results, recommended, hot_lines, tuple(notes), interrupted, told)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import itertools
 import json
 import os
 import sys
@@ -128,7 +129,10 @@ def _options_of(given: DataLoader[Any], batch_size: int | None, stream: bool, wo
 
 
 def _endless(loader: DataLoader[Any]) -> Iterator[Any]:
-    while True:
+    for epoch in itertools.count():
+        for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
+            if set_epoch := getattr(sampler, "set_epoch", None):  # as a training loop would
+                set_epoch(epoch)
         empty = True
         for batch in loader:
             empty = False

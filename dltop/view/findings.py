@@ -10,6 +10,10 @@ from dltop.view.verdict import led_by, subject, summary_of
 MOST_IN_FULL = 32
 
 
+def _style(finding: Finding) -> str:
+    return "warn" if finding.warning else STATE_STYLES.get(finding.state, "bold")
+
+
 def _past(snapshot: Snapshot) -> list[PastFinding]:
     return [episode for episode in reversed(snapshot.earlier) if episode.finding not in snapshot.findings]
 
@@ -30,7 +34,7 @@ def past_in_full(episode: PastFinding, snapshot: Snapshot, width: int, with_fix:
 
 
 def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int, with_fix: bool = True) -> list[Line]:
-    lines: list[Line] = [[(f" {finding.code}", STATE_STYLES.get(finding.state, "bold")), (f"  {when}", "dim")]]
+    lines: list[Line] = [[(f" {finding.code}", _style(finding)), (f"  {when}", "dim")]]
     lines += wrapped(subject(finding, snapshot) + finding.summary, width, 3)
     if finding.file and (with_fix or finding.file not in finding.summary):
         lines += wrapped(f"File: {finding.file}", width, 3)
@@ -83,6 +87,6 @@ def in_brief(snapshot: Snapshot, width: int, rows: int) -> list[Line]:
 def a_line_each(dated: list[tuple[str, Finding]], snapshot: Snapshot, width: int) -> list[Line]:
     lines, date_width = [], max(len(date) for date, _ in dated)
     for date, finding in dated:
-        line = [(f" {date:<{date_width}}  ", "dim"), (finding.code, STATE_STYLES.get(finding.state, "bold"))]
+        line = [(f" {date:<{date_width}}  ", "dim"), (finding.code, _style(finding))]
         lines.append([*line, ("  " + clipped(summary_of(finding, snapshot), width - length_of(line) - 2), "")])
     return lines

@@ -102,6 +102,11 @@ def bench_page(report: BenchReport, width: int) -> list[Line]:
     for result in report.results:
         if result.problem:
             lines += wrapped(f"{result.combination.label} {result.problem}", width, style="bad")
+    for warning in report.warnings:
+        settings = f"num_workers={', '.join(map(str, warning.num_workers))}"
+        lines += wrapped(
+            f"WARNING {warning.code}, with {settings}: {warning.summary}. {warning.fix}", width, style="warn"
+        )
     if best := report.recommended:
         lines.append(
             [

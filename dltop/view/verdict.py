@@ -15,6 +15,7 @@ LONG_OUTSIDE_S = 10.0
 DATED_FROM_S, DATED_UNTIL_S = 600.0, 12 * 3600.0
 # Rules take up to this long to find what was already there when dltop attached.
 FIRST_JUDGED_S = 60.0
+WARNING = " WARNING "
 DOING = {
     "code": "is running Python code that keeps changing",
     "io": "is reading or writing",
@@ -67,7 +68,7 @@ def place_of(finding: Finding, snapshot: Snapshot) -> str | None:
 
 def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
     """The verdict's two sentences: what is happening, and what to do about it."""
-    top = next(iter(snapshot.findings), None)
+    top = next((finding for finding in snapshot.findings if not finding.warning), None)
     if top and top.state != "healthy":
         place = f"{place_of(top, snapshot)}. " if top.frame else ""
         return summary_of(top, snapshot), place + top.fix
@@ -168,7 +169,7 @@ def _healthy(rank: Rank) -> str:
 
 def _age(snapshot: Snapshot) -> str:
     """How long the first finding has held. One that was there on attaching may be older, so it gets no date."""
-    top = next(iter(snapshot.findings), None)
+    top = next((finding for finding in snapshot.findings if not finding.warning), None)
     if top is None:
         return ""
     for_s = top.for_s
@@ -196,7 +197,24 @@ def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int |
     first = said[0][0][0][indent:] if said else ""
     style = f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"
     rest: list[Line] = [[(text, "bold") for text, _ in line] for line in said[1:]]
-    return [[(label, style), (" " + first, "bold")], *rest, *advised, *hosts.unheard(snapshot, width)]
+    return [
+        [(label, style), (" " + first, "bold")],
+        *rest,
+        *advised,
+        *_warnings(snapshot, width, most_lines),
+        *hosts.unheard(snapshot, width),
+    ]
+
+
+def _warnings(snapshot: Snapshot, width: int, most_lines: int | None) -> list[Line]:
+    """A screen has room for the first, and for its fix too if nothing else is wrong."""
+    found, lines = [finding for finding in snapshot.findings if finding.warning], list[Line]()
+    for finding in found[: 1 if most_lines else None]:
+        more = f" (+{len(found) - 1} more)" * bool(most_lines and found[1:])
+        said = wrapped(f"{finding.code}{more}: {summary_of(finding, snapshot)}. {finding.fix}", width, len(WARNING) + 1)
+        said = _cut(said, most_lines if snapshot.findings[0].warning else 2, width) if most_lines else said
+        lines += [[(WARNING, "warn reverse"), (said[0][0][0][len(WARNING) :], "")], *said[1:]]
+    return lines
 
 
 def _cut(lines: list[Line], count: int, width: int) -> list[Line]:

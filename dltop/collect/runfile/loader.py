@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from dltop.collect import series
+from dltop.collect.runfile.checks import Checks
 from dltop.collect.runfile.curve import SECOND, TIMELINE_S, Coverage, Curve
 from dltop.collect.runfile.epochs import Epochs
 from dltop.collect.runfile.joining import Joiner, pinnable_bytes, restarts_of
@@ -62,7 +63,7 @@ class HookedLoader:
         self.joiner = Joiner()
         self._table = BatchTable()
         self._curve, self._ready, self._gpu_idle = Curve(), Coverage(), Coverage()
-        self._workers = WorkerBuilder()
+        self._workers, self._checks = WorkerBuilder(), Checks()
         self._skipped = self._gaps_skipped = -1
         self._longest_outside_ns = self._longest_pause_ns = 0
 
@@ -126,6 +127,7 @@ class HookedLoader:
             empty_epochs=words.empty_epochs if words.empty_epochs >= 0 else None,
             epoch_progress=epochs.progress,
             epoch_left_s=epochs.left_s(self.joiner.joined, start, now) if at.family else None,
+            checks=self._checks.of(self.lane, fetch_lanes),
         )
 
     def _take_in(self, now: int, resumed_at: int) -> None:

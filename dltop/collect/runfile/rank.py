@@ -23,7 +23,7 @@ from dltop.record.format2 import MAX_LOADERS
 from dltop.record.lanes import FetchLane, LoaderLane
 from dltop.record.reader import RunReader
 from dltop.snapshot import frames, units
-from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, Rank, Status, Worker
+from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, Rank, Replicas, Status, Worker
 
 BATCHES_TO_TELL = 32
 WINDOW_S = 15.0
@@ -115,6 +115,7 @@ class RecordedRank:
             holdups=self._holdups(loaders, now) if about.world_size > 1 else (),
             history=self._history.of(reader),
             silent_s=None if recording else self._silent_s(),
+            replicas=about.replicas and Replicas(*about.replicas),
         )
 
     def workers_left_later(self) -> bool:

@@ -50,7 +50,7 @@ class LoopTap(Generic[Iterator]):
         self.opening = False
         # Reads the batch size and the epoch's length. It is told how many of the epoch's batches are on record.
         self.survey: Callable[[Slot, Iterator, int], None] | None = None
-        self.epoch = self.delivered = 0
+        self.epoch = self.delivered = self.last_epochs_batches = 0
         self.asked_at = self._opening_ns = 0
         self._left_at, self._longest_ns = self.words[LEFT_AT], self.words[LOADER.longest_wait_ns]
         self._histogram = slot.region.spans["histogram"].cast("q")
@@ -69,7 +69,7 @@ class LoopTap(Generic[Iterator]):
         if words[LOADER.closed_epoch] != words[LOADER.epoch] and not self.slot.drawn:
             self.slot.count_epochs(-1)  # Lightning, for one, makes iterators that it never uses
         self._close_epoch(words[LEFT_AT], 0, complete=False)
-        self.opening = True
+        self.opening, self.last_epochs_batches = True, self.slot.drawn
         self.delivered = words[LOADER.epoch_first_at] = 0
         words[LOADER.epoch_base] = words[BATCH_COUNT]
         words[LOADER.epoch_began] = self.asked_at = now

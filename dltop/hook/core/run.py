@@ -17,7 +17,7 @@ from dltop.hook.core.history import History
 from dltop.hook.core.keeping import Keeping
 from dltop.hook.core.rounds import Rounds
 from dltop.hook.core.slots import Slots
-from dltop.record.documents import About, Incident
+from dltop.record.documents import About, Incident, Replicas
 from dltop.record.format2 import HEADER
 from dltop.record.layout import WORD
 from dltop.record.writer import RunFile
@@ -50,7 +50,7 @@ class Run:
     def confirm(self) -> None:
         if self.file.header.words[HEADER.provisional]:
             about = identity.with_rank(identity.describe_process(), self._joining)
-            self._set_about(about._replace(refusal=self.file.refusal))
+            self._set_about(about._replace(refusal=self.file.refusal, replicas=self.about.replicas))
             self.file.header.words[HEADER.provisional] = False
             self._keeping.start(self.file)
             self._rounds.history = History(self.file, self._rounds.ledger)
@@ -61,6 +61,11 @@ class Run:
     def tell_device(self, name: str, uuid: str | None) -> None:
         if self.about.gpu_name is None:
             self._set_about(self.about._replace(gpu_name=name, gpu_uuid=uuid))
+
+    def tell_replicas(self, replicas: Replicas) -> None:
+        """Of several groups, the smallest is the surest."""
+        if self.about.replicas is None or replicas.size < self.about.replicas.size:
+            self._set_about(self.about._replace(replicas=replicas))
 
     def refresh_rank(self, joining: tuple[int, int] | None = None) -> None:
         """`joining` is the rank and the world size that the process is about to take."""

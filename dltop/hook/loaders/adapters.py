@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from dltop.debug_log import log
+from dltop.hook import checks
+from dltop.hook.checks import replicas
 from dltop.hook.loaders import beginning, wrappers
 from dltop.hook.loaders.worker_loop import WorkerLoop
 from dltop.hook.loaders.wrappers import Patch
@@ -32,6 +34,25 @@ def adapt_distributed(c10d: ModuleType) -> None:
     package = vars(sys.modules["torch.distributed"])
     if package.get("init_process_group") is original:
         package["init_process_group"] = c10d.init_process_group
+
+
+def _note_replicas(kind: replicas.Kind, module: ModuleType, name: str, method: str, *path: str) -> None:
+    """In a version that lacks the method, ranks are not compared."""
+    owner = vars(module).get(name)
+    if checks.are_on() and hasattr(owner, method):
+        wrappers.apply([(owner, method, functools.partial(replicas.noting, kind, path))])
+
+
+def adapt_ddp(module: ModuleType) -> None:
+    _note_replicas("DDP", module, "DistributedDataParallel", "_ddp_init_helper", "process_group")
+
+
+def adapt_fsdp(module: ModuleType) -> None:
+    _note_replicas("FSDP", module, "FullyShardedDataParallel", "__init__", "process_group")
+
+
+def adapt_fully_shard(module: ModuleType) -> None:
+    _note_replicas("FSDP", module, "FSDPParamGroup", "__init__", "mesh_info", "shard_process_group")
 
 
 def begin_recording(torch: ModuleType) -> None:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic, monotonic_ns, process_time_ns, thread_time_ns
 from typing import cast
 
+from dltop.hook.checks import fetching as checking
 from dltop.hook.core import frames, guard, variables
 from dltop.hook.core.guard import contained
 from dltop.hook.core.stand_in import StandIn
@@ -127,9 +128,12 @@ class FetchTap:
         self._keys: Sequence[object] = ()  # of the batch in hand, if they are not indices
         self._batched = True
         self._plain = False  # the last batch was a list of indices that went straight to the dataset
+        self._checks: checking.EpochChecks | None = None  # only for an epoch's first batches
+        self.on_index: Callable[[object], object] | None = None  # is shown them until it returns False
 
-    def open_epoch(self, epoch: int) -> None:
+    def open_epoch(self, epoch: int, parent: int | None = None) -> None:
         words = self.words
+        self._checks = checking.begin(self.region, epoch, parent)
         words[EPOCH_DONE] = words[FETCH.exhausted] = self._ordinal = 0
         words[FETCH.done_task] = UNKNOWN
         words[FETCH.epoch] = self.epoch = epoch
@@ -143,6 +147,10 @@ class FetchTap:
     def begin(self, fetcher: Fetcher, index: object, may_mark: bool) -> Iterable[object] | None:
         """Returns what the fetcher should get in place of `index`, or None to leave it."""
         words = self.words
+        if self._checks:
+            self._checks.before(fetcher)
+        if self.on_index and not self.on_index(index):
+            self.on_index = None
         if self._to_time:
             self._slowest, self._cpu_before = (UNKNOWN, UNKNOWN), thread_time_ns()
             words[FETCH.traced] = sys.gettrace() is not None or sys.getprofile() is not None
@@ -277,6 +285,8 @@ class FetchTap:
         self._ordinal += count
         words[EPOCH_DONE] += 1
         words[STATE] = now << PHASE_BITS | IDLE
+        if self._checks and not self._checks.after(batch):
+            self._checks = None
 
     def _leave_out_suspension(self, began: int, now: int) -> int:
         """Returns when the batch would have begun, had the process not been suspended."""
@@ -313,7 +323,11 @@ class FetchTap:
     @contained
     def failed(self, fetcher: Fetcher, error: BaseException) -> None:
         words, now = self.words, monotonic_ns()
-        if isinstance(error, StopIteration) and hasattr(fetcher, "dataset_iter"):
+        exhausted = isinstance(error, StopIteration) and hasattr(fetcher, "dataset_iter")
+        if self._checks:
+            self._checks.stopped(exhausted)
+            self._checks = None
+        if exhausted:
             words[FETCH.exhausted] = 1
         elif isinstance(error, Exception):
             self.save_key()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
 from time import monotonic_ns
 
+from dltop.hook.checks import order
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.run import Run
 from dltop.hook.core.slots import Slot
@@ -24,6 +26,8 @@ class InlineTap(LoopTap[InlineIterator]):
     def prepare_epoch(self) -> None:
         owners.note(self.slot, self.epoch)
         self._fetch.open_epoch(self.epoch)
+        orders = order.begin(self.slot, self.last_epochs_batches, self.run.about.world_size > 1)
+        self._fetch.on_index = partial(orders.see, self.slot) if orders else None
         self._fetch.words[FETCH.state] = monotonic_ns() << PHASE_BITS | Phase.IDLE
 
     def attach(self, iterator: InlineIterator) -> None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from time import monotonic_ns
 
 from dltop import gc_gate
+from dltop.hook.checks import order
 from dltop.hook.core.guard import contained
 from dltop.hook.core.loop_tap import OUTSIDE, STATE, WAITING, LoopTap
 from dltop.hook.core.run import Run
@@ -44,6 +45,7 @@ class PoolTap(LoopTap[PoolIterator]):
         self._sampler_ns = self._sampling_at = 0
         self._state_before = 0
         self._latest_task = UNKNOWN
+        self._orders: order.Orders | None = None
         self._in_flight = slot.settings.num_workers * (slot.settings.prefetch_factor or 1)
         self._keys_sent: deque[tuple[int, Sequence[object]]] = deque(maxlen=self._in_flight + 1)  # with their task
 
@@ -64,6 +66,7 @@ class PoolTap(LoopTap[PoolIterator]):
         self.words[LOADER.next_task] = self.words[LOADER.next_worker] = UNKNOWN
         self._sampler_ns = 0
         self._keys_sent.clear()
+        self._orders = order.begin(self.slot, self.last_epochs_batches, self.run.about.world_size > 1)
         if self._arrivals:
             self._arrivals.times.clear()
             self._check_workers_hook()
@@ -99,6 +102,8 @@ class PoolTap(LoopTap[PoolIterator]):
     def sampled(self, iterator: PoolIterator, index: object) -> None:
         self._sampler_ns += monotonic_ns() - self._sampling_at
         self.words[STATE] = self._state_before
+        if self._orders and not self._orders.see(self.slot, index):
+            self._orders = None
         keys = index if iterator._auto_collation else [index]
         if type(keys) is list and keys and type(keys[0]) in KEY_TYPES:
             self._keys_sent.append((iterator._send_idx, keys))

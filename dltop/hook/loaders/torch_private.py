@@ -2,7 +2,7 @@
 
 The one exception is `_in_order`, which came with 2.6. `adapters.py` lists the methods that are wrapped.
 `tapping.py` and `batching.py` also read an iterator's `_dataset`, `_index_sampler`, `_sampler_iter` and `_num_yielded`;
-without those, a length or a batch size is unknown.
+without those, a length or a batch size is unknown. `adapters.py` also says where DDP and FSDP keep their process group.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ class WorkerTap(FetchTap):
         self._ident = thread_ident()
         # The viewer decodes every worker's counts, so the more workers there are, the less often each saves them.
         self._sampler = FetchSampler(region, max(SAVE_EVERY_NS, len(ticket.offsets) * watchdog.SECOND // 2))
-        self.open_epoch(ticket.epoch)
+        self.open_epoch(ticket.epoch, ticket.parent if len(ticket.offsets) > 1 else None)
         self.words[FETCH.thread_id] = threading.get_native_id()
 
     @contained

@@ -26,6 +26,7 @@ FORMS = {
     "through jq": "".join(json.dumps(value, indent=2) + "\n" for value in VALUES),
     "with sorted keys": "".join(json.dumps(value, indent=4, sort_keys=True) + "\n" for value in VALUES),
     "with no indent": "".join(json.dumps(value, indent=0) + "\n" for value in VALUES),
+    "with every number a float": json.dumps(json.loads(json.dumps(VALUES), parse_int=float)),
     "in a list": json.dumps(VALUES),
     "in a pretty list": json.dumps(VALUES, indent=1),
     "from Windows": STREAM.replace("\n", "\r\n").encode("utf-16"),
@@ -99,6 +100,8 @@ def tarred():
             "not valid JSON (expecting ':' delimiter) at line 2",
         ),
         (LINES[0].replace('"schema":1', '"schema":2'), "schema 2 and this dltop reads 1: upgrade"),
+        (LINES[0].replace('"pid":1001', '"pid":"x"'), "ranks: loaders: workers: pid: expected a finite int, found 'x'"),
+        (LINES[0].rstrip()[:-1] + ",}", "not valid JSON"),
         ('{"schema": 2, "job": {}}', "upgrade dltop"),
         ('{"schema": 1, "processes": []}', "save one with `dltop report --json`"),
         ("nohup: ignoring input\n", "not a dltop run file, a recording or saved --json output"),
@@ -109,7 +112,7 @@ def tarred():
         (lzma.compress(RUN[:999]), "xz file: unpack it first"),
         (tarred(), "tar file: unpack it first"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 @pytest.mark.parametrize("action", ["report", "replay"])
 def test_what_cannot_be_read_gets_its_cause_under_its_own_name(command, saved, content, words, action):

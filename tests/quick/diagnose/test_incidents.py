@@ -110,6 +110,10 @@ def test_look_alikes_are_no_incident(parts):
     assert of(*parts) == []
 
 
+def test_a_job_that_is_killed_early_in_a_hang_was_not_slow():
+    assert recorded(MadeUpRun().end(stretch((10, {**STANDS, "waits": 1.0})), killed=True)) == []
+
+
 def test_a_spell_that_wavers_is_one_and_two_apart_are_two():
     assert len(of((60, FINE), (30, SLOW), (10, FINE), (30, SLOW), (60, FINE))) == 1
     assert len(of((30, FINE), *[(20, {"waits": 0.3}), (30, {"waits": 0.16})] * 5, (60, FINE))) == 1

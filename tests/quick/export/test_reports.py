@@ -1,11 +1,15 @@
 """The ledger, stages and files in printed text, Markdown, comparisons and metrics."""
 
+from functools import partial
+
+from cases import CASES
 from explained import APPLY, STAGES, evaluations, explained_rank, slow_transform, training, with_finding
-from snapshots import judged, rank
+from snapshots import judged, loader, rank, starved
 
 from dltop.export import compare, markdown, text
 from dltop.export.prometheus import Exporter
 from dltop.snapshot.schema import Ledger, SlowSample, Stage
+from dltop.view import dashboard
 from dltop.view.lines import plain
 
 LONG_PATH = "s3://bucket/" + "folder/" * 30 + "shard_7.tar"
@@ -90,3 +94,16 @@ def test_one_loaders_wait_is_never_passed_off_as_that_of_all():
     assert "waited for input 20% of the run" in printed(judged(explained_rank(status="finished")))
     old = printed(judged(rank(training(), *evaluations(1), status="finished")))
     assert "waited for Photos 20% of the run" in old and "for this loader 60%" in old
+
+
+def test_a_warning_shows_beside_any_verdict_and_leaves_the_state():
+    checks = CASES["same-order"][0].loaders[0].checks
+    for used, state in ((loader, "healthy"), (starved, "slow"), (partial(loader, window_s=1.0), "starting")):
+        snapshot = judged(rank(used(checks=checks)))
+        top = plain(dashboard.rank_page(snapshot, snapshot.ranks[0], None, dashboard.Choices(), 80, 23)[:8])
+        assert snapshot.state == state and f" {state.upper()} " in top and "WARNING  same-order: Distr" in top
+        assert "set_epoch" in printed(snapshot) and "set\\_epoch" in markdown.markdown(snapshot)
+    exporter = Exporter()
+    exporter.latest = snapshot
+    (warned,) = (metric.samples for metric in exporter.collect() if metric.name == "dltop_data_warning")
+    assert [sample.labels["code"] for sample in warned if sample.value] == ["same-order"] and len(warned) == 4

@@ -1,0 +1,7 @@
+"""Gathers the evidence for the warnings about wrong data. None of it runs the job's code or changes its state."""
+
+import os
+
+
+def are_on() -> bool:
+    return os.environ.get("DLTOP_CHECKS", "").strip().lower() not in ("0", "off", "false", "no")

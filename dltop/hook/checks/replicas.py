@@ -1,0 +1,55 @@
+"""Notes with which other ranks this one averages its gradients. Only those must get different data."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from dltop.hook.core import guard, run
+from dltop.hook.core.guard import contained, hide_own_frame
+from dltop.hook.loaders.lengths import attribute
+from dltop.record.documents import Replicas
+
+Method = Callable[..., object]
+Kind = Literal["DDP", "FSDP"]
+
+
+class _Groups:
+    def __init__(self) -> None:
+        self._last: int | None = None
+
+    @property
+    def switch(self) -> guard.Switch:
+        return guard.process
+
+    @contained
+    def note(self, kind: Kind, owner: object, path: Sequence[str]) -> None:
+        for name in path:
+            owner = attribute(owner, name)
+        if owner is None or id(owner) == self._last:
+            return
+        self._last, ranks = id(owner), []
+        with suppress(AttributeError, KeyError, TypeError, ValueError):  # a group that torch did not make
+            ranks = sys.modules["torch.distributed"].get_process_group_ranks(owner)
+        if len(ranks) > 1 and (current := run.current(confirm=False)):
+            current.tell_replicas(Replicas(kind, min(ranks), len(ranks)))
+
+
+_groups = _Groups()
+
+
+def noting(kind: Kind, path: Sequence[str], original: Method) -> Method:
+    """Wraps a method that has set the process group up by its end. `path` leads from the object to that group."""
+
+    def set_up(self: object, *args: object, **kwargs: object) -> object:
+        try:
+            result = original(self, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        _groups.note(kind, self, path)
+        return result
+
+    return set_up
