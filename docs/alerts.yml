@@ -16,3 +16,9 @@ groups:
           severity: warning
         annotations:
           summary: Rank {{ $labels.rank }} waits for input {{ $value | humanizePercentage }} of the time.
+      - alert: TrainingDataWrong
+        expr: dltop_data_warning == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: The job on {{ $labels.instance }} has the warning {{ $labels.code }}. Run dltop there for the fix.

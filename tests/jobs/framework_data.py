@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import tarfile
+import time
 import zipfile
 from pathlib import Path
 
@@ -99,6 +100,15 @@ class Zipped(Dataset):
             return torch.zeros(3, 32, 32), 0
 
 
+def from_a_flaky_mount(image):
+    """Rank 1's storage does as the file `mode` says."""
+    while os.environ["RANK"] == "1" and (mode := (FOLDER / "mode").read_text()) in ("slow", "hang"):
+        time.sleep(0.1)
+        if mode == "slow":
+            break
+    return image
+
+
 def lightning(fault):
     import lightning as pl
 
@@ -108,6 +118,7 @@ def lightning(fault):
             self.net = small_model()
 
         def training_step(self, batch):
+            time.sleep(0.3 * night)  # stands for the GPU
             return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
         def validation_step(self, batch):
@@ -116,6 +127,7 @@ def lightning(fault):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
+    night = fault == "night"
     pl.seed_everything(0)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     options = {
@@ -124,8 +136,9 @@ def lightning(fault):
         "strategy": "ddp",
         "use_distributed_sampler": fault != "duplicate-data",
     }
-    loader = DataLoader(Zipped(fault == "shared-file-offset"), 16, shuffle=True, num_workers=2, persistent_workers=True)
-    pl.Trainer(max_epochs=EPOCHS, **options, **quiet).fit(Model(), loader, DataLoader(photos(), 64))
+    data = photos(from_a_flaky_mount) if night else Zipped(fault == "shared-file-offset")
+    loader = DataLoader(data, 16, shuffle=True, num_workers=2, persistent_workers=True)
+    pl.Trainer(max_epochs=-1 if night else EPOCHS, **options, **quiet).fit(Model(), loader, DataLoader(photos(), 64))
 
 
 def lines(**options):
