@@ -11,13 +11,14 @@ import tempfile
 import threading
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
 from dltop.cli import console, sources
-from dltop.collect.job import PROFILE_NEVER, LiveJob, open_job
+from dltop.collect.job import PROFILE_NEVER, EndedJob, LiveJob, open_job
 from dltop.collect.jobs import left_behind
 from dltop.collect.jobs.discovery import NoPythonError
+from dltop.collect.jobs.trials import FailedTrials
 from dltop.diagnose.causes import STATE_OF
 from dltop.errors import DltopError
 from dltop.export.data import snapshot_line
@@ -97,6 +98,13 @@ def _relevant_stacks(feed: Feed, snapshot: Snapshot, finding: Finding | None) ->
     return []
 
 
+def _led_by(event: Event, snapshot: Snapshot) -> Snapshot:
+    """One trial of a sweep may hang after another has crashed."""
+    findings = tuple(sorted(snapshot.findings, key=lambda finding: finding != event.finding))
+    state = event.finding.state if event.finding and event.finding.state != "healthy" else snapshot.state
+    return snapshot._replace(findings=findings, state=state)
+
+
 class Guard:
     def __init__(self, options: Namespace, log: Log) -> None:
         self._command, self._log = options.exec, log
@@ -104,21 +112,37 @@ class Guard:
         self._commands: list[threading.Thread] = []
         self._lost: set[str] = set()
         self._heard_at = time.monotonic()
+        self._said_unhooked = False
 
     def see(self, feed: Feed, snapshot: Snapshot) -> None:
         self._note_hosts(snapshot)
-        for event in self._alerts.see(snapshot, time.monotonic()):
+        if not self._said_unhooked and any(x.estimated for rank in snapshot.ranks for x in rank.loaders):
+            self._said_unhooked = True
+            self._log.say("the job has no hook, so a crash may look like any other end: start it with `dltop run`")
+        self._act(feed, snapshot, self._alerts.see(snapshot, time.monotonic()))
+
+    def see_trials(self, paths: Iterable[str]) -> None:
+        """A trial may begin and fail between two looks at the processes."""
+        for path in paths:
+            with suppress(DltopError), closing(LocalFeed(EndedJob([path]))) as feed:
+                snapshot = feed.snapshot()
+                self._act(feed, snapshot, self._alerts.raised(snapshot, time.monotonic()))
+
+    def _act(self, feed: Feed, snapshot: Snapshot, events: Iterable[Event]) -> None:
+        for event in events:
             if event.kind == "alert":
                 self._alert(feed, snapshot, event)
             elif event.kind == "changed":
-                self._log.say(f"the job is now {event.state}: {sentences(snapshot, None)[0]}")
+                self._log.say(f"the job is now {event.state}: {sentences(_led_by(event, snapshot), None)[0]}")
+            elif event.state == "crashed":
+                self._log.say("recovered: the job goes on after its crash")
             else:
                 self._log.say(f"recovered: the job was {event.state} for {units.span(event.lasted_s)}")
 
     def _alert(self, feed: Feed, snapshot: Snapshot, event: Event) -> None:
         dumps = _relevant_stacks(feed, snapshot, event.finding)  # first, since the command may end the job
-        first = sorted(snapshot.findings, key=lambda finding: finding != event.finding)
-        lines = verdict(snapshot._replace(findings=tuple(first)), None, WIDTH, None)
+        snapshot = _led_by(event, snapshot)
+        lines = verdict(snapshot, None, WIDTH, None)
         code = f" ({event.finding.code})" if event.finding and event.finding.code != event.state else ""
         self._log.say(f"ALERT {event.state}{code}", *lines, *(stacks(dumps, WIDTH) if dumps else ()))
         if self._command:
@@ -178,15 +202,22 @@ def guard(options: Namespace) -> int:
     log = Log((sys.stderr if options.beside else sys.stdout).fileno(), console.ascii_only(options))
     watcher, alarms = Guard(options, log), options.on or DEFAULT_ALARMS
     local = options.pid and not (options.host or options.slurm)
+    trials, last = FailedTrials(options.pid, options.beside or time.time()) if local else None, Snapshot()
     for feed in _local_feeds(options) if local else [sources.running_job(options, summaries=True)]:
         with closing(feed):
             if isinstance(feed, LocalFeed) and all(STATE_OF.get(alarm, alarm) != "slow" for alarm in alarms):
                 feed.job.profile_from = PROFILE_NEVER
             if not options.beside:
                 log.say(f"watching for {', '.join(sorted(alarms))}")
-            for snapshot in paced(feed, LOOK_EVERY_S):
-                watcher.see(feed, snapshot)
-            if not options.beside:
-                log.say(f"the job has ended: {snapshot.state}")
+            for last in paced(feed, LOOK_EVERY_S):
+                watcher.see(feed, last)
+                watcher.see_trials(trials.new(at_once=last.ended) if trials else ())
+    if last.state != "crashed" and all(rank.status == "gone" for rank in last.ranks):
+        log.say(
+            "the job has ended, and how is not known"
+            + ": the hook records from `import torch` on" * bool(options.beside)
+        )
+    elif not options.beside:
+        log.say(f"the job has ended: {last.state}")
     watcher.finish(LAST_COMMAND_WAIT_S)
     return 0

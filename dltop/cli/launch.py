@@ -31,10 +31,14 @@ def run(options: Namespace) -> int:
 
 
 def _start_guard(options: Namespace) -> None:
+    from dltop.cli import console
     from dltop.hook import detached
 
     # Under srun or torchrun, each rank may be started like this. The first one's guard sees all on its host.
-    if (os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0") != "0":
+    name = "LOCAL_RANK" if os.environ.get("LOCAL_RANK") else "SLURM_LOCALID"
+    if (local_rank := os.environ.get(name) or "0") != "0":
+        if sys.stderr:
+            console.say(f"{name} is {local_rank}, so the guard is left to this host's first rank")
         return
     given = {"on": options.on and ",".join(options.on), "after": options.after, "exec": options.exec}
     given |= {"stall-after": options.stall_after, "pid": os.getpid(), "beside": time.time()}
@@ -42,7 +46,7 @@ def _start_guard(options: Namespace) -> None:
     # By path, since `-m` would import whatever is named like one of dltop's modules in the job's folder.
     program = [sys.executable, os.path.join(BOOT_FOLDER, "dltop_command.py")]
     try:
-        detached.start([*program, "guard", *flags], os.environ, quiet=False)
+        detached.start([*program, "guard", *flags], os.environ, quiet=sys.stderr is None)
     except OSError as error:
         raise DltopError(f"cannot start the guard: {error.strerror}") from None
 

@@ -47,6 +47,8 @@ def _wanted(options: Namespace) -> Wanted:
 def _list(options: Namespace) -> int:
     if options.markdown or options.fail_on:
         options.usage_error("--list goes with neither --markdown nor --fail-on")
+    if options.file and os.path.isfile(options.file):
+        options.usage_error(f"--list takes a folder of runs: for this one file, use `dltop report {options.file}`")
     wanted = _wanted(options)
     jobs = left_behind.in_folder(options.file) if options.file else left_behind.jobs(wanted, listing=True)
     rows = [trial(job) for job in jobs]

@@ -120,7 +120,8 @@ def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
         odd = max(absent, key=lambda rank: waited.get(rank, 0))
         others = f"{deadlocks.wait_text(waiting, past=True)} for {how_long}"
         summary = f"{deaths[odd].summary}{stuck.while_handling(odd)}; {others}"
-        fix = "The job ended because this rank never joined the collective. Find out why it was so long at this line."
+        why = "ended because this rank never joined" if raised else "was ended before this rank had joined"
+        fix = f"The job {why} the collective. Find out why it was so long at this line."
         return deaths[odd]._replace(summary=summary, fix=fix)
     if (evidence := deadlocks.different_calls(waiting)) and evidence.rank:
         summary = f"the job ended after {how_long} in which {evidence.summary.replace(' wait in ', ' waited in ', 1)}"

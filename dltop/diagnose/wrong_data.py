@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ SAME_FIRST_BATCHES, SHORT_LIVED_BATCHES = 6, 2
 SAME_ORDERS, SAME_ORDERS_AFTER_A_CHANGE = 2, 4
 MANY_MOVES = 3
 WORKERS_IN_A_SUMMARY = 2
+MADE_UP = re.compile(r"Fake|Synthetic|Dummy|Mock")  # such data repeats by design
 OPEN_IN_EACH_WORKER = "Open it in each worker: at its first use in __getitem__ or __iter__, or in worker_init_fn."
 
 
@@ -53,6 +55,8 @@ def _repeats(groups: Sequence[Sequence[object]]) -> str:
 
 
 def duplicate_data(rank: Rank, loader: Loader) -> Evidence | None:
+    if MADE_UP.search(loader.settings.dataset or ""):
+        return None
     return _same_in_workers(loader) or _same_first_batch(rank, loader)
 
 
@@ -116,6 +120,8 @@ def duplicate_across_ranks(ranks: Sequence[Rank], findings: Sequence[Finding]) -
         loader = max(trained, key=lambda each: each.batches or 0, default=None)
         if replicas is None or loader is None or len(group) < 2:
             continue
+        if MADE_UP.search(loader.settings.dataset or ""):
+            continue
         # A sampler that is told of fewer replicas, or a loop that picks by rank, shares the data on purpose.
         checks = _checks(loader)
         if checks.picks_own_part or (checks.replicas or replicas.size) < replicas.size:
@@ -168,6 +174,8 @@ def same_randomness(rank: Rank, loader: Loader) -> Evidence | None:
         fix = (
             "Something gives every worker one seed. Remove that, or seed with torch.utils.data.get_worker_info().seed."
         )
+    elif first.name.endswith((".random_generator", ".py_random")):  # albumentations has a pair in each transform
+        fix = "In worker_init_fn, call the Compose's set_random_seed(torch.utils.data.get_worker_info().seed % 2**32)."
     else:
         fix = "Seed it anew in worker_init_fn, with torch.utils.data.get_worker_info().seed."
     return Evidence(summary, fix, frame=loader.settings.frame)

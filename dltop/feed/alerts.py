@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dltop.snapshot.schema import Finding, Snapshot
+from dltop.snapshot.schema import Finding, Rank, Snapshot
 
 # A hang that ends in a crash is one incident, and so is a crash that leaves the other ranks hanging.
 STOPPED = ("hung", "crashed")
@@ -21,61 +21,94 @@ class Event(NamedTuple):
     lasted_s: float
 
 
+Process = tuple[str, int]  # its host and PID
+
+
+class _Key(NamedTuple):
+    """What makes findings one incident. Each trial of a sweep has its own, and the ranks of a job share theirs."""
+
+    trouble: str
+    trial: Process | None
+
+
 @dataclass
 class _Incident:
     since: float
     seen_at: float
     state: str
-    progress: object
+    blamed: Process | None = None
+    batches: dict[Process, int] = field(default_factory=dict)
     alerted: bool = False
 
 
-def _progress(snapshot: Snapshot) -> object:
-    return [(rank.pid, rank.batches) for rank in snapshot.ranks if rank.running and rank.batches]
+def _blamed(finding: Finding | None) -> Process | None:
+    return (finding.host, finding.pid) if finding and finding.pid else None
+
+
+def _key(finding: Finding, snapshot: Snapshot) -> _Key:
+    alone = any(rank.world_size == 1 and (rank.host, rank.pid) == _blamed(finding) for rank in snapshot.ranks)
+    trouble = finding.code if finding.state == "healthy" else "stopped" if finding.state in STOPPED else finding.state
+    return _Key(trouble, _blamed(finding) if alone else None)
+
+
+def _ranks(key: _Key, snapshot: Snapshot) -> dict[Process, Rank]:
+    return {(rank.host, rank.pid): rank for rank in snapshot.ranks if key.trial in (None, (rank.host, rank.pid))}
+
+
+def _batches(key: _Key, snapshot: Snapshot) -> dict[Process, int]:
+    return {process: rank.batches for process, rank in _ranks(key, snapshot).items() if rank.running and rank.batches}
 
 
 class Alerts:
     def __init__(self, on: Collection[str], after_s: float) -> None:
         self._on, self._after_s = on, after_s
-        self._open: dict[str, _Incident] = {}
+        self._open: dict[_Key, _Incident] = {}
 
-    def _present(self, snapshot: Snapshot) -> dict[str, tuple[str, Finding | None]]:
-        """By what makes them one incident."""
-        present: dict[str, tuple[str, Finding | None]] = {}
+    def _present(self, snapshot: Snapshot) -> dict[_Key, tuple[str, Finding | None]]:
+        present: dict[_Key, tuple[str, Finding | None]] = {}
         for finding in snapshot.findings:
-            if finding.state == "healthy" and finding.code in self._on:
-                present.setdefault(finding.code, (finding.code, finding))
-            elif finding.state != "healthy" and (finding.code in self._on or finding.state in self._on):
-                present.setdefault("stopped" if finding.state in STOPPED else finding.state, (finding.state, finding))
-        if snapshot.state in self._on:
-            present.setdefault("stopped" if snapshot.state in STOPPED else snapshot.state, (snapshot.state, None))
+            healthy = finding.state == "healthy"
+            if finding.code in self._on or (finding.state in self._on and not healthy):
+                present.setdefault(_key(finding, snapshot), (finding.code if healthy else finding.state, finding))
+        if snapshot.state in self._on and all(state != snapshot.state for state, _ in present.values()):
+            present.setdefault(_Key(snapshot.state, None), (snapshot.state, None))
         return present
 
-    def see(self, snapshot: Snapshot, now: float) -> list[Event]:
-        events, present = [], self._present(snapshot)
-        for key, (state, finding) in present.items():
-            incident = self._open.setdefault(key, _Incident(now, now, state, None))
+    def raised(self, snapshot: Snapshot, now: float) -> list[Event]:
+        """Ends no incident, so the snapshot may be of one trial alone."""
+        events = []
+        for key, (state, finding) in self._present(snapshot).items():
+            incident = self._open.setdefault(key, _Incident(now, now, state))
             # How a job has ended lasts for ever.
             if not incident.alerted and (now - incident.since >= self._after_s or snapshot.ended):
                 incident.alerted = True
                 events.append(Event("alert", state, finding, now - incident.since))
             elif incident.alerted and state != incident.state:
                 events.append(Event("changed", state, finding, now - incident.since))
-            incident.seen_at, incident.state, incident.progress = now, state, _progress(snapshot)
-        for key, incident in list(self._open.items()):
-            if key not in present and self._is_over(key, incident, snapshot, now):
-                del self._open[key]
-                events += [
-                    Event("recovered", incident.state, None, incident.seen_at - incident.since)
-                ] * incident.alerted
+            incident.seen_at, incident.state = now, state
+            incident.blamed, incident.batches = _blamed(finding), _batches(key, snapshot)
         return events
 
-    @staticmethod
-    def _is_over(key: str, incident: _Incident, snapshot: Snapshot, now: float) -> bool:
-        """A host that is lost, or a worse state, only hides an incident."""
-        if snapshot.state in STOPPED or any(host.status in ("lost", "connecting") for host in snapshot.hosts):
-            return False
-        progress = _progress(snapshot)
-        if key == "stopped" and progress and any(rank.hooked for rank in snapshot.ranks):
-            return progress != incident.progress or now - incident.seen_at >= CLEAR_FOR_S
-        return not snapshot.ended and now - incident.seen_at >= CLEAR_FOR_S
+    def see(self, snapshot: Snapshot, now: float) -> list[Event]:
+        events, present = self.raised(snapshot, now), self._present(snapshot)
+        for key, incident in list(self._open.items()):
+            if key not in present and _is_over(key, incident, snapshot, now):
+                del self._open[key]
+                if incident.alerted:
+                    events.append(Event("recovered", incident.state, None, incident.seen_at - incident.since))
+        return events
+
+
+def _is_over(key: _Key, incident: _Incident, snapshot: Snapshot, now: float) -> bool:
+    """A rank on a lost host, or a worse state, only hides an incident. A trial that has ended never recovers."""
+    stayed_away, ranks = now - incident.seen_at >= CLEAR_FOR_S, _ranks(key, snapshot)
+    if stayed_away and not incident.alerted:
+        return True  # time in which it was not seen does not count towards an alert
+    lost = {process for process, rank in ranks.items() if rank.status == "lost"}
+    stopped = any(f.state in STOPPED and _key(f, snapshot).trial == key.trial for f in snapshot.findings)
+    if stopped or incident.blamed in lost or not any(rank.running for rank in ranks.values()):
+        return False
+    if key.trouble != "stopped":
+        return stayed_away
+    moved = any(batches != incident.batches.get(process) for process, batches in _batches(key, snapshot).items())
+    return (moved and any(rank.hooked for rank in ranks.values())) or (stayed_away and not lost)

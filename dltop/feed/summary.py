@@ -37,7 +37,9 @@ def _loader(loader: Loader, paused: bool) -> Loader:
         queue=loader.queue._replace(owed_by=None, undelivered_by=None),
         estimated=loader.estimated,
         background=loader.background,
-        settings=Settings(kind=settings.kind, num_workers=settings.num_workers, role=settings.role),
+        settings=Settings(
+            kind=settings.kind, dataset=settings.dataset, num_workers=settings.num_workers, role=settings.role
+        ),
         phase=loader.phase,
         window_s=loader.window_s,
         gpu_idle=loader.gpu_idle,

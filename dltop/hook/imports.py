@@ -18,6 +18,7 @@ ADAPTERS = {
     "torch.nn.parallel.distributed": "adapt_ddp",
     "torch.distributed.fsdp.fully_sharded_data_parallel": "adapt_fsdp",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": "adapt_fully_shard",
+    "torch.optim.optimizer": "adapt_optimizer",
     "torch": "begin_recording",
     "torchdata.stateful_dataloader.stateful_dataloader": "adapt_torchdata",
     "torch._dynamo.trace_rules": "hide_from_compiler",

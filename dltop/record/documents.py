@@ -218,8 +218,9 @@ class MovedFile(NamedTuple):
 
 class FetchChecks(NamedTuple):
     prints: tuple[EpochPrint, ...] = ()
-    first: str | None = None  # a hash of the last checked epoch's first batch, if its samples differ
+    first: str | None = None  # a hash of the last checked epoch's first batch
     same_firsts: int = 0  # how many checked epochs in a row began with that
+    varied: bool = False  # its samples differ from each other, or from the next batch's
     generators: tuple[GeneratorUse, ...] = ()
     files: tuple[MovedFile, ...] = ()
 

@@ -18,7 +18,8 @@ File = tuple[str, os.stat_result]
 def _failed(path: str) -> bool:
     with suppress(RunFileError), closing(RunReader(path, header_only=True)) as reader:
         # A launcher or a helper that was killed leaves a file too, which says nothing.
-        return not reader.ended_well and (reader.words.provisional != 1 or bool(reader.words.ended))
+        failed = not reader.ended_well and not reader.interrupted
+        return failed and (reader.words.provisional != 1 or bool(reader.words.ended))
     return False
 
 

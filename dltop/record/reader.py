@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import stat
 import struct
 import zlib
@@ -81,6 +82,11 @@ class RunReader:
     @property
     def ended_well(self) -> bool:
         return bool(self.words.ended) and self.words.exit_status <= 0 and not self.ending.value
+
+    @property
+    def interrupted(self) -> bool:
+        """By Ctrl-C, which is no failure."""
+        return bool(self.words.ended) and self.words.exit_status == 128 + signal.SIGINT and not self.ending.value
 
     def close(self) -> None:
         self._file.close()

@@ -642,6 +642,7 @@ class Rank(NamedTuple):
     silent_s: float | None = None  # how long it lived on after the hook's thread last ran, if that was long
     found: tuple[Finding, ...] | None = None  # only in a host's summary, which lacks the evidence for them
     replicas: Replicas | None = None
+    interrupted: bool = False  # by Ctrl-C, which is no crash
 
     @property
     def running(self) -> bool:

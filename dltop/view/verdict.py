@@ -66,6 +66,12 @@ def place_of(finding: Finding, snapshot: Snapshot) -> str | None:
     return finding.frame and units.place(finding.frame) + (f", {led[0]} {units.place(led[1])}" if led else "")
 
 
+def _is_of_copies(snapshot: Snapshot) -> bool:
+    """Its ranks are out of sight, though no host has stopped answering."""
+    unheard = any(host.status in ("lost", "connecting") for host in snapshot.hosts)
+    return not unheard and any(rank.status == "lost" for rank in snapshot.ranks)
+
+
 def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
     """The verdict's two sentences: what is happening, and what to do about it."""
     top = next((finding for finding in snapshot.findings if not finding.warning), None)
@@ -80,7 +86,7 @@ def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
         return _finished(rank) + _incidents_cost(snapshot), "" if rank.hooked else advice
     if snapshot.state == "starting" and rank.status == "lost":
         copied = f"the job still ran on {rank.host} when its run file was last copied"
-        return "no host is answering, so nothing here is current" if snapshot.hosts else copied, advice
+        return copied if _is_of_copies(snapshot) else "no host is answering, so nothing here is current", advice
     usual = (_starting if snapshot.state == "starting" else _healthy)(rank)
     if pause := _pause(snapshot, rank):
         return pause if snapshot.state == "healthy" else f"{usual}; {pause}", advice
@@ -123,13 +129,15 @@ def _doing(rank: Rank) -> str:
 
 
 def _finished(rank: Rank) -> str:
-    loader = rank.chief_loader
+    loader, ended = rank.chief_loader, "was stopped by Ctrl-C" if rank.interrupted else None
     if rank.status == "gone" or loader is None or loader.estimated:
-        return "the job has ended" + ("; without the hook, how is not known" if rank.status == "gone" else "")
+        return f"the job {ended or 'has ended'}" + (
+            "; without the hook, how is not known" if rank.status == "gone" else ""
+        )
     waited = rank.run_ledger.input if rank.run_ledger else loader.run.wait_fraction
     awaited = "input" if rank.run_ledger or len(rank.loaders) == 1 else loader.name
     return (
-        f"the job ended after {units.plural(loader.batches or 0, 'batch')}; "
+        f"the job {ended or 'ended'} after {units.plural(loader.batches or 0, 'batch')}; "
         f"the loop waited for {awaited} {units.percent(waited)} of the run"
     )
 
@@ -183,7 +191,7 @@ def _age(snapshot: Snapshot) -> str:
 
 
 def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int | None) -> list[Line]:
-    copied = snapshot.state == "starting" and not snapshot.hosts and any(r.status == "lost" for r in snapshot.ranks)
+    copied = snapshot.state == "starting" and _is_of_copies(snapshot)
     label = f" {'RUNNING' if copied else snapshot.state.upper()}{_age(snapshot)} "
     summary, fix = sentences(snapshot, rank)
     if more := sum(finding.state != "healthy" for finding in snapshot.findings[1:]):

@@ -92,6 +92,9 @@ def test_real_jobs_run_for_five_minutes_each_with_no_alarm(start):
     for name, feed in feeds.items():
         assert (feed.latest.state, len(feed.latest.ranks)) == ("healthy", 1 if name == "compiled" else 2), name
         assert feed.latest.ranks[0].batches > 100, name
+        assert not [past for past in feed.latest.earlier if past.finding.state != "healthy" or past.finding.warning], (
+            name
+        )
 
 
 def test_torch_compile_gets_no_new_graph_breaks():

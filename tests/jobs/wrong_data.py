@@ -15,6 +15,7 @@ import random
 import sys
 import threading
 import time
+import types
 import zipfile
 
 import numpy as np
@@ -117,6 +118,7 @@ SOUND_STREAMS = {
     "split": lambda worker, workers: ROWS[worker::workers],
     "constant": lambda worker, workers: torch.ones(192, 4),
     "a pool of two batches": lambda worker, workers: ROWS[:16].repeat(12, 1),
+    "sparse": lambda worker, workers: ((torch.eye(1, 99_999).roll(5 + worker), n) for n in range(96)),
     "the same labels": lambda worker, workers: zip(ROWS[worker::workers], itertools.count()),
     "the same beginning": lambda worker, workers: [*ROWS[:32], *ROWS[32 + worker :: workers]],
 }
@@ -217,7 +219,63 @@ def shards_change_hands_and_one_rank_peeks():
     train(loader, 4, model, before=lambda number: epoch.insert(0, number))
 
 
+@case(ranks=2)
+def indices_into_each_ranks_own_rows():
+    model, mine = replica(), ROWS + dist.get_rank()
+    for indices in DataLoader(range(len(mine)), 8):
+        model(mine[indices]).sum().backward()
+
+
+class Trainer:
+    def __init__(self):
+        self.model, self.rank = replica(), dist.get_rank()
+
+    def step(self, batch):
+        start = self.rank * 4
+        self.model(batch[start : start + 4]).sum().backward()
+
+    def fit(self):
+        for batch in DataLoader(ROWS, 8):
+            self.step(batch)
+
+
+@case(ranks=2)
+def a_method_picks_the_ranks_part():
+    Trainer().fit()
+
+
+@case("duplicate-data", "ranks 0, 1", ranks=2)
+def the_rank_is_used_for_other_things():
+    model, rank = replica(), dist.get_rank()
+    for step, batch in enumerate(DataLoader(ROWS, 8)):
+        seed = 42 + rank
+        model(batch[:, :4].roll(seed)).sum().backward()
+        if rank == 0 and step % 100 == 99:
+            print(f"{rank}: {batch[0]}")
+
+
 # same-order
+
+
+@case()
+def a_sweep_of_one_epoch_a_trial():
+    def new_trial(number):
+        torch.manual_seed(0)
+        torch.optim.SGD(torch.nn.Linear(4, 1).parameters(), 0.1)
+
+    train(DataLoader(ROWS, 8, shuffle=True), 3, before=new_trial)
+
+
+@case()
+def the_largest_batch_always_comes_first():
+    seeds = itertools.count()
+
+    class ShuffledBuckets:
+        def __iter__(self):
+            batches = np.arange(len(ROWS))[::-1].reshape(-1, 16).tolist()
+            return iter(batches[:1] + random.Random(next(seeds)).sample(batches[1:], 11))
+
+    train(DataLoader(ROWS, batch_sampler=ShuffledBuckets()), 2)
 
 
 @case("same-order", "DistributedSampler", "set_epoch", each=["0", "2", "persistent"])
@@ -303,6 +361,27 @@ def jittered(kind, prepare=lambda self, index: None):
 @case("same-randomness", "all 2 workers", "Rows.transforms[0].rng", "worker_init_fn", each=GENERATORS)
 def one_generator(kind):
     in_workers(jittered(kind), shuffle=True)
+
+
+@case("same-randomness", "Rows.options.jitter.rng")
+def a_generator_beside_many_annotations():
+    annotations = [{"boxes": [{"corner": [n]} for n in range(20)]} for _ in ROWS]
+    options = types.SimpleNamespace(jitter=Jitter("Generator"))
+    in_workers(Rows(lambda self, index: self.options.jitter(index), annotations=annotations, options=options))
+
+
+@case()
+def a_thread_draws_from_a_generator_during_the_fork():
+    generator, done = torch.Generator(), threading.Event()
+
+    def draw():
+        while not done.is_set():
+            torch.randn(10**6, generator=generator)
+
+    (thread := threading.Thread(target=draw)).start()
+    in_workers(Rows(lambda self, index: index, generator=generator), epochs=3, timeout=20)
+    done.set()
+    thread.join()
 
 
 @case("same-randomness", "MODULE_RNG")
@@ -419,6 +498,25 @@ def opened_anew_under_the_same_number():
 
     dataset = Rows(lambda self, index: read(self.file, index), file=open(records(), "rb"))  # noqa: SIM115
     in_workers(dataset, shuffle=True, worker_init_fn=as_advised)
+
+
+@case("shared-file-offset", "Rows.file")
+def validation_has_the_file_open_too_and_the_epoch_is_shared():
+    with open(path := records(), "rb") as file, open(path, "rb"):
+        epoch = multiprocessing.Value("i", 0)
+        in_workers(Rows(lambda self, index: read(self.file, index), file=file, epoch=epoch), shuffle=True)
+
+
+@case()
+def opened_as_the_manual_says_while_the_trainer_reads_too():
+    def get(self, index):
+        if self.opened_by != os.getpid():
+            self.file, self.opened_by = open(self.path, "rb"), os.getpid()  # noqa: SIM115
+        return time.sleep(0.002) or read(self.file, index)
+
+    dataset = Rows(get, path=records(), opened_by=None)
+    dataset[0]
+    train(zip(DataLoader(dataset, 8, shuffle=True), DataLoader(dataset, 8, num_workers=2), strict=True))
 
 
 @case()

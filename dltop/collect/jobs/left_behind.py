@@ -176,7 +176,7 @@ def nothing_found(wanted: Wanted) -> DltopError:
     whose = f"PID {wanted.pid}" if wanted.pid else f"SLURM job {wanted.slurm_job}" if wanted.slurm_job else "you"
     places = [*folder.folders(), copies.place()]
     others = "; `dltop report --list` shows the runs that there are" * bool(folder.run_files(copies.place()))
-    why = _lack_of_room(places) or others or ": only a job with the hook leaves one"
+    why = _lack_of_room(places) or others or ": only a job with the hook leaves one, once it has imported torch"
     return DltopError(f"no run file for {whose} in {', '.join(places)}{why}")
 
 

@@ -29,6 +29,7 @@ class Run(NamedTuple):
     ended_well: bool
     ending: Incident | None
     totals: Totals | None
+    interrupted: bool
 
     @property
     def pid(self) -> int:
@@ -72,7 +73,7 @@ class Run(NamedTuple):
 def of_reader(reader: RunReader) -> Run:
     totals = reader.totals.entries[-1] if reader.totals.entries else None
     about = reader.about.value or About()
-    return Run(reader.path, reader.words, about, reader.ended_well, reader.ending.value, totals)
+    return Run(reader.path, reader.words, about, reader.ended_well, reader.ending.value, totals, reader.interrupted)
 
 
 def read(path: str) -> Run:

@@ -33,7 +33,7 @@ class Checks:
 def _side_by_side(loop: LoopChecks, saved: Sequence[tuple[int, FetchChecks]]) -> DataChecks:
     return DataChecks(
         prints=tuple(BatchPrint(max(0, worker), *each) for worker, checks in saved for each in checks.prints),
-        same_first_batches=next((checks.same_firsts for worker, checks in saved if worker <= 0 and checks.first), 0),
+        same_first_batches=next((checks.same_firsts for worker, checks in saved if worker <= 0 and checks.varied), 0),
         generators=_copied([use for _, checks in saved for use in checks.generators]),
         files=_moved([file for _, checks in saved for file in checks.files]),
         **loop._asdict(),

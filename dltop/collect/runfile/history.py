@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from dltop.collect.runfile.ledger import ledger_of
+from dltop.collect.runfile.loader import SLOWEST_LISTED
 from dltop.record import periods
 from dltop.record.documents import SavedFrame
 from dltop.record.fields import Totals
 from dltop.record.reader import RunReader
-from dltop.snapshot.schema import Contention, Fetching, Frame, Ledger, Period, Stage, Standstill, StepLine
+from dltop.snapshot.schema import (
+    Contention,
+    Fetching,
+    Frame,
+    Ledger,
+    Loader,
+    Period,
+    SlowSample,
+    Stage,
+    Standstill,
+    StepLine,
+)
 
 GPU_COVERS_SHARE = 0.5
 
@@ -26,6 +38,16 @@ class History:
             self._known = {p[:2]: self._known.get(p[:2]) or _period(p, zero_s) for p in reader.history.periods}
             self._periods = tuple(self._known.values())
         return self._periods
+
+
+def with_hung_samples(loader: Loader, history: tuple[Period, ...]) -> Loader:
+    """A sample has no time of its own if it never came back, or was one of a batch of cheap ones."""
+    stills = (period.standstill for period in history if period.standstill and period.standstill.loader == loader.name)
+    hung = [SlowSample(x.sample, x.seconds * 1e3, x.worker, x.file) for x in stills if x.sample is not None or x.file]
+    by_time = sorted([*loader.slowest_samples, *hung], key=lambda slow: slow.ms)
+    longest = {slow.file if slow.sample is None else slow.sample: slow for slow in by_time}
+    slowest = sorted(longest.values(), key=lambda slow: -slow.ms)[:SLOWEST_LISTED]
+    return loader._replace(slowest_samples=tuple(slowest)) if hung else loader
 
 
 def _frame(saved: SavedFrame | None) -> Frame | None:

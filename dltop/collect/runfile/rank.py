@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import signal
 import time
 from collections import defaultdict
 
 from dltop.collect.jobs import runs
 from dltop.collect.processes.family import Family
 from dltop.collect.runfile import ledger, pauses
-from dltop.collect.runfile.history import History
+from dltop.collect.runfile.history import History, with_hung_samples
 from dltop.collect.runfile.loader import HookedLoader, failure_of
 from dltop.collect.runfile.profiles import Profiles
 from dltop.collect.runfile.workers import Moment, recorded_growth, saved_stack
@@ -28,7 +27,6 @@ from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, 
 BATCHES_TO_TELL = 32
 WINDOW_S = 15.0
 SLOW_EXIT_NS, SILENT_NS = 2_000_000_000, 3_000_000_000
-CTRL_C = 128 + signal.SIGINT
 
 
 class RecordedRank:
@@ -73,7 +71,8 @@ class RecordedRank:
         now = present if recording else self._last_sign()
         self.last_moment, self.heartbeat_age_s = now, (present - header.heartbeat) / 1e9
         at = Moment(now, local_ns / 1e9, family if recording else None, reader.stacks.value, header.resumed_at)
-        loaders = self._with_trainer_found(self._build_loaders(at), at)
+        history = self._history.of(reader)
+        loaders = tuple(with_hung_samples(x, history) for x in self._with_trainer_found(self._build_loaders(at), at))
         ending = self._ending(now)
         self.exits_slowly = family is not None and not recording and not ending and present - now > SLOW_EXIT_NS
         main = self._main(loaders, now)
@@ -113,9 +112,10 @@ class RecordedRank:
             run_ledger=whole,
             step=ledger.step_of(reader.step.value, totals, window_s),
             holdups=self._holdups(loaders, now) if about.world_size > 1 else (),
-            history=self._history.of(reader),
+            history=history,
             silent_s=None if recording else self._silent_s(),
             replicas=about.replicas and Replicas(*about.replicas),
+            interrupted=reader.interrupted,
         )
 
     def workers_left_later(self) -> bool:
@@ -128,7 +128,7 @@ class RecordedRank:
         incident, status = self.reader.ending.value, self.reader.words.exit_status
         if incident:
             return failure_of(incident, now, 0)
-        return Failure("died", 0, exit_code=status) if 0 < status < 256 and status != CTRL_C else None
+        return Failure("died", 0, exit_code=status) if 0 < status < 256 and not self.reader.interrupted else None
 
     def _how_it_ended(self, ending: Failure | None) -> Status:
         if self.reader.words.ended:

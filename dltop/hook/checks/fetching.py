@@ -51,10 +51,12 @@ class EpochChecks:
         self._prints: list[bytes] | None = []
         self._generators: Generators | None = None
         self._offsets: Offsets | None = None
-        self._batched = False
+        self._batched = self._streams = False
 
-    def before(self, fetcher: Fetcher) -> None:
-        self._batched = fetcher.auto_collation
+    @checks.or_silent
+    def before(self, fetcher: Fetcher) -> bool:
+        """This and `after` return whether there is more to check."""
+        self._batched, self._streams = fetcher.auto_collation, hasattr(fetcher, "dataset_iter")
         if self._parent and self._parent != os.getpid():
             collate: object = fetcher.collate_fn
             collate = cast(StandIn, collate)._dltop_target if issubclass(type(collate), StandIn) else collate
@@ -62,12 +64,13 @@ class EpochChecks:
             held = holdings.walk([Held(name, fetcher.dataset), Held("collate_fn", collate)])
             self._offsets, self._parent = Offsets(held, self._parent), None
             # The workers of a stream may be meant to draw the same numbers, as to shuffle its shards alike.
-            self._generators = None if hasattr(fetcher, "dataset_iter") else Generators(held)
+            self._generators = None if self._streams else Generators(held)
         if self._offsets:
             self._offsets.before()
+        return True
 
+    @checks.or_silent
     def after(self, batch: object) -> bool:
-        """Returns whether there is more to check."""
         self._batches += 1
         saved = self._with_offsets(self._saved)
         if self._generators and self._batches in GENERATORS_READ_AFTER:
@@ -82,6 +85,7 @@ class EpochChecks:
         self._save(saved)
         return self._batches < PRINTED[-1]
 
+    @checks.or_silent
     def stopped(self, exhausted: bool) -> None:
         """The fetch raised, or the stream has ended."""
         saved = self._with_offsets(self._saved)
@@ -99,14 +103,16 @@ class EpochChecks:
 
     def _with_print(self, saved: FetchChecks, taken: fingerprint.Fingerprint | None) -> FetchChecks:
         if self._batches == 1:
-            first = _digest([taken.digest]) if taken and taken.varied and self._batched else None
-            saved = saved._replace(
-                first=first, same_firsts=saved.same_firsts + 1 if first and first == saved.first else 1
-            )
-        if taken is None or self._prints is None:
+            first = taken and _digest([taken.digest])
+            same = bool(first) and first == saved.first
+            varied = (same and saved.varied) or bool(taken and taken.varied and self._batched)
+            saved = saved._replace(first=first, same_firsts=saved.same_firsts + 1 if same else 1, varied=varied)
+        # Equal indices prove nothing, since each rank may hold its own shard.
+        if taken is None or self._prints is None or (taken.only_numbers and not self._streams):
             self._prints = None
             return saved
         self._prints.append(taken.digest)
+        saved = saved._replace(varied=saved.varied or len(set(self._prints)) > 1)
         return self._with_epoch(saved, self._batches == PRINTED[-1]) if self._batches in (EARLY, PRINTED[-1]) else saved
 
     def _with_epoch(self, saved: FetchChecks, whole: bool) -> FetchChecks:

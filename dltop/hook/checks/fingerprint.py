@@ -20,6 +20,7 @@ GOLDEN = (math.sqrt(5) - 1) / 2
 class Fingerprint(NamedTuple):
     digest: bytes
     varied: bool  # some part's first and last rows differ, so the samples are not all one
+    only_numbers: bool = False  # a row of integers, which may be indices into data that each rank holds
 
 
 class Array(NamedTuple):
@@ -27,6 +28,7 @@ class Array(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]  # in bytes
     item_bytes: int
+    is_integer: bool = False
 
     def sample(self) -> bytes:
         """All of a small array. Of a large one, a few runs of bytes that lie side by side."""
@@ -46,6 +48,10 @@ class Array(NamedTuple):
             chunks.append(ctypes.string_at(self.address + offset, min(CHUNK_BYTES, run - start)))
         return b"".join(chunks)
 
+    @property
+    def is_large(self) -> bool:
+        return self.item_bytes * math.prod(self.shape) > CHUNKS * CHUNK_BYTES
+
     def rows_differ(self) -> bool:
         if not self.shape or self.shape[0] < 2:
             return False
@@ -64,11 +70,12 @@ def of_tensor(tensor: Any) -> Array | None:
         try:
             size, shape = kind.element_size(tensor), tuple(kind.size(tensor))
             strides, address = [stride * size for stride in kind.stride(tensor)], kind.data_ptr(tensor)
+            is_integer = not kind.is_floating_point(tensor)
             room = kind.untyped_storage(tensor).nbytes() - kind.storage_offset(tensor) * size
         except RuntimeError:  # as inside `vmap`, it has no storage of its own
             return None
     reach = size + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return Array(address, shape, strides, size) if 0 in shape or (address and reach <= room) else None
+    return Array(address, shape, strides, size, is_integer) if 0 in shape or (address and reach <= room) else None
 
 
 def _of_ndarray(array: Any) -> Array | None:
@@ -77,7 +84,7 @@ def _of_ndarray(array: Any) -> Array | None:
     return (
         None
         if dtype.hasobject
-        else Array(address, kind.shape.__get__(array), kind.strides.__get__(array), dtype.itemsize)
+        else Array(address, kind.shape.__get__(array), kind.strides.__get__(array), dtype.itemsize, dtype.kind in "iu")
     )
 
 
@@ -94,7 +101,8 @@ def _spread(container: Any, items: Any) -> list[Any]:
 def of(batch: object) -> Fingerprint | None:
     """None if any part cannot be read: two batches may have the same labels and other images."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
-    hashed, varied = hashlib.blake2b(digest_size=8), False
+    hashed, varied, only_numbers = hashlib.blake2b(digest_size=8), False, True
+    telling: list[bool] = []  # for each large array, whether its sample has anything but zeros
     parts: list[Any] = [batch]
     for part in parts:
         kind = type(part)
@@ -103,21 +111,29 @@ def of(batch: object) -> Fingerprint | None:
         if issubclass(kind, torch.Tensor) or (numpy and issubclass(kind, numpy.ndarray)):
             if (array := of_tensor(part) if issubclass(kind, torch.Tensor) else _of_ndarray(part)) is None:
                 return None
-            hashed.update(repr(array.shape).encode() + array.sample())
+            hashed.update(repr(array.shape).encode() + (sample := array.sample()))
+            telling += [bool(sample.strip(b"\0"))] * array.is_large
+            only_numbers = only_numbers and array.is_integer and len(array.shape) < 2
             varied = varied or array.rows_differ()
         elif kind is str or kind is bytes:
             cut = part[:CHUNK_BYTES] + part[:: 1 + len(part) // CHUNK_BYTES] + part[-CHUNK_BYTES:]
             hashed.update(ascii((len(part), cut)).encode())
+            only_numbers = False
+        elif module_of(part).partition(".")[0] in ("pathlib", "datetime"):
+            hashed.update(ascii(str(part)).encode())
+            only_numbers = False
         elif part is None or any(kind is plain for plain in (bool, int, float, torch.dtype, torch.device)):
             hashed.update((hex(part) if kind is int else repr(part)).encode())
         elif numpy and issubclass(kind, numpy.generic) and module_of(part) == "numpy":
             hashed.update(part.tobytes()[:CHUNK_BYTES])
         elif container := next((base for base in (list, tuple) if issubclass(kind, base)), None):
-            parts += _spread(container, part)
+            parts += (items := _spread(container, part))
+            varied = varied or len({item for item in items if type(item) is str}) > 1
         else:
             fields = part if issubclass(kind, dict) else fields_of(part)
             if fields is None or not (issubclass(kind, dict) or fields) or dict.__len__(fields) > MOST_FIELDS:
                 return None
             # Hugging Face keeps its tokenizer's own objects beside the tensors that were made from them.
             parts += (value for name, value in dict.items(fields) if type(name) is not str or name != "_encodings")
-    return Fingerprint(hashed.digest(), varied)
+    # Sparse data may differ only between the places that were read.
+    return Fingerprint(hashed.digest(), varied, only_numbers) if any(telling) or not telling else None

@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import random
 import sys
+import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,6 +18,18 @@ from dltop.record.documents import GeneratorUse
 MOST_GENERATORS, MOST_NAME = 12, 120
 TWISTER_WORDS, MOST_TWISTS = 624, 32
 PCG_MULTIPLIER, PCG_MASK, MOST_PCG_STEPS = 0x2360ED051FC65DA44385DF649FCCF645, 2**128 - 1, 2**32
+
+
+# These threads of multiprocessing, torch and tqdm draw no random numbers.
+_HARMLESS_THREADS = ("QueueFeederThread", "_pin_memory_loop", "TMonitor", "tqdm_monitor")
+_forked_among_threads = False
+
+
+def note_threads() -> None:
+    """Before workers start. Reading a torch generator takes its mutex, which a fork during a draw leaves locked."""
+    global _forked_among_threads
+    others = (f"{t.name} {type(t).__name__}" for t in threading.enumerate() if t is not threading.current_thread())
+    _forked_among_threads = any(not any(word in other for word in _HARMLESS_THREADS) for other in others)
 
 
 class State(NamedTuple):
@@ -56,7 +69,8 @@ def state_of(generator: Any) -> State | None:
         return _of_numpy(generator.bit_generator)
     if numpy and kind is numpy.RandomState:
         return _of_numpy(generator._bit_generator)
-    if kind is torch.Generator and generator.device.type == "cpu":
+    is_free = generator is torch.default_generator or not _forked_among_threads  # torch has just seeded that one
+    if kind is torch.Generator and is_free and generator.device.type == "cpu":
         saved = generator.get_state()
         if memory := fingerprint.of_tensor(saved):
             return State(_digest(ctypes.string_at(memory.address, memory.shape[0])), "torch", generator.initial_seed())

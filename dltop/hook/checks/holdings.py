@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import count, islice
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from dltop.record.origins import package_of
 
 MOST_OBJECTS, MOST_ITEMS, MOST_FIELDS, MOST_GLOBALS = 600, 32, 96, 512
+MOST_WAITING = 2000
 # By identity, since hashing or comparing a class may run its metaclass's code.
 _PLAIN = frozenset(map(id, (str, bytes, int, float, bool, type(None), range)))
 _OFTEN_EMPTY = frozenset(map(id, (dict, OrderedDict, set)))  # each torch module has a dozen of these
-_LIBRARIES = ("builtins", "logging", "threading", "typing")  # their objects lead everywhere, and never to data
+_LIBRARIES = (
+    "builtins",
+    "logging",
+    "multiprocessing",
+    "threading",
+    "typing",
+)  # their objects lead everywhere, and never to data
 
 
 class Held(NamedTuple):
@@ -36,12 +44,16 @@ def _members(kind: type) -> Any:
 
 
 def module_of(thing: object) -> str:
-    return str(type.__dict__["__module__"].__get__(type(thing)))
+    with suppress(AttributeError):
+        module = type.__dict__["__module__"].__get__(type(thing))
+        return module if type(module) is str else ""
+    return ""
 
 
 def fields_of(thing: object) -> dict[str, Any] | None:
-    getter = next((_members(base)["__dict__"] for base in _classes(thing) if "__dict__" in _members(base)), None)
-    fields = getter.__get__(thing) if type(getter) is GetSetDescriptorType else None
+    getter: Any = next((_members(base)["__dict__"] for base in _classes(thing) if "__dict__" in _members(base)), None)
+    is_plain = type(getter) is GetSetDescriptorType or type(getter) is MemberDescriptorType
+    fields = getter.__get__(thing) if is_plain else None
     return fields if type(fields) is dict else None
 
 
@@ -94,17 +106,25 @@ def _inside(held: Held) -> Iterator[Held]:
         yield from _of_object(held)
 
 
+def _is_of_interest(held: Held) -> bool:
+    kind = type(held.value)
+    if kind is int:
+        return held.path.endswith(("fd", "fileno", "descriptor"))
+    return id(kind) not in _PLAIN and not (id(kind) in _OFTEN_EMPTY and not held.value)
+
+
 def walk(roots: Sequence[Held]) -> list[Held]:
-    """Breadth first, so that a long list of samples cannot use the allowance up."""
-    found, seen = list(roots), {id(root.value) for root in roots}
-    for held in found:
-        for inner in _inside(held):
-            kind = type(inner.value)
-            is_empty = id(kind) in _OFTEN_EMPTY and not inner.value
-            is_a_descriptor = kind is int and inner.path.endswith(("fd", "fileno", "descriptor"))
-            if is_a_descriptor or not (id(kind) in _PLAIN or is_empty or id(inner.value) in seen):
-                seen.add(id(inner.value))
-                found.append(inner)
-                if len(found) >= MOST_OBJECTS:
-                    return found
+    """What has the fewest siblings comes first, so that a table of samples cannot use the allowance up."""
+    order, seen = count(), {id(root.value) for root in roots}
+    waiting, found = [(1, next(order), root) for root in roots], list[Held]()
+    while waiting and len(found) < MOST_OBJECTS:
+        crowd, _, held = heapq.heappop(waiting)
+        found.append(held)
+        is_container = issubclass(type(held.value), (list, tuple, dict))
+        if len(waiting) < MOST_WAITING or not is_container:
+            inside = [inner for inner in _inside(held) if _is_of_interest(inner) and id(inner.value) not in seen]
+            for inner in inside:
+                if type(inner.value) is int or id(inner.value) not in seen:
+                    seen.add(id(inner.value))
+                    heapq.heappush(waiting, (crowd * (len(inside) if is_container else 1) + 1, next(order), inner))
     return found

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
+from types import FunctionType
 
 from dltop.hook.checks.holdings import Held, module_of
 from dltop.hook.core import watchdog
@@ -22,6 +23,7 @@ from dltop.record.names import MAX_NAME, without_secrets
 
 DESCRIPTORS_LISTED, FILES_WATCHED, FILES_KEPT = 256, 48, 3
 FIRST_OWN_DESCRIPTOR = 3
+_LOCKING_CALLS = frozenset(("lockf", "flock", "FileLock"))
 _BUFFERED = (io.BufferedReader, io.BufferedRandom)
 
 
@@ -33,13 +35,25 @@ def _descriptor_of(value: object) -> int | None:
     return None
 
 
+def _offset_in(path: str) -> int:
+    words = watchdog.read(path).split()
+    return int(words[1]) if words[:1] == [b"pos:"] else -1
+
+
+def _is_a_lock(value: object) -> bool:
+    """Workers that take turns may seek in one file."""
+    if type(value) is FunctionType:
+        return not _LOCKING_CALLS.isdisjoint(value.__code__.co_names)
+    is_shared = module_of(value).startswith(("multiprocessing.synchronize", "filelock", "fasteners"))
+    return is_shared and type(value).__name__.endswith(("Lock", "Semaphore"))
+
+
 class Offsets:
     def __init__(self, holdings: Sequence[Held], parent: int) -> None:
         self._parent = parent
-        self._held = {number: held for held in reversed(holdings) if (number := _descriptor_of(held.value))}
-        # With a lock that all workers share, seeking in turn is sound.
-        locked = any(module_of(held.value) == "multiprocessing.synchronize" for held in holdings)
-        self._offsets = dict.fromkeys(() if locked else self._inherited(), 0)
+        # Without the objects themselves, which must close when the job drops them.
+        self._held = {n: held._replace(value=None) for held in reversed(holdings) if (n := _descriptor_of(held.value))}
+        self._offsets = dict.fromkeys(() if any(_is_a_lock(held.value) for held in holdings) else self._inherited(), 0)
         self._moved: dict[int, MovedFile] = {}
         self._looks = 0
 
@@ -63,15 +77,20 @@ class Offsets:
                 ):
                     files[number] = status.st_dev, status.st_ino
         # A file that is open several times over may have been opened once for each worker.
-        counts = Counter(files.values())
-        return [number for number, file in files.items() if counts[file] == 1][:FILES_WATCHED]
+        everywhere, in_dataset = Counter(files.values()), Counter(files[n] for n in files if n in self._held)
+        once = (n for n, file in files.items() if (in_dataset if n in self._held else everywhere)[file] == 1)
+        return list(islice(once, FILES_WATCHED))
 
     def _path(self, folder: str, number: int) -> str:
         return f"/proc/{self._parent}/{folder}/{number}"
 
     def _offset(self, number: int) -> int:
-        words = watchdog.read(self._path("fdinfo", number)).split()
-        return int(words[1]) if words[:1] == [b"pos:"] else -1
+        return _offset_in(self._path("fdinfo", number))
+
+    def _shared_offset(self, number: int) -> int:
+        """Negative once the worker has closed the file or opened it anew. Others may move it between the readings."""
+        first, own, second = self._offset(number), _offset_in(f"/proc/self/fdinfo/{number}"), self._offset(number)
+        return own if own in (first, second) else -1
 
     def before(self) -> None:
         self._offsets = {number: self._offset(number) for number in self._offsets}
@@ -80,7 +99,7 @@ class Offsets:
         """Those that have moved in the most fetches."""
         self._looks += 1
         for number, before in self._offsets.items():
-            if before >= 0 and 0 <= (offset := self._offset(number)) != before:
+            if 0 <= before != self._offset(number) and 0 <= (offset := self._shared_offset(number)) != before:
                 with suppress(OSError):
                     seen = self._moved.get(number) or self._first_seen(number)
                     self._moved[number] = seen._replace(moves=seen.moves + 1, back=seen.back or offset < before)

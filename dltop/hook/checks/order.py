@@ -16,9 +16,24 @@ from dltop.hook.loaders import batching, samples
 from dltop.hook.loaders.lengths import attribute, number, of_class
 from dltop.record.documents import LoopChecks
 
-INDICES_TAKEN, FEWEST_INDICES = 32, 12  # a dozen fall into the same order by chance once in 479 million times
+# A sampler may shuffle whole batches, or always put the largest first, so one batch is not enough.
+INDICES_TAKEN, FEWEST_INDICES, FEWEST_BATCHES = 32, 12, 4
 PEEK_BATCHES, CALLERS_KEPT = 2, 4
 _SHUFFLES = re.compile(r"Random|Shuffl")
+
+
+optimizers_made = 0
+
+
+def counting(original: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a method that each new optimizer calls."""
+
+    def set_up(*args: object, **kwargs: object) -> object:
+        global optimizers_made
+        optimizers_made += 1
+        return original(*args, **kwargs)
+
+    return set_up
 
 
 class _Pass(NamedTuple):
@@ -49,13 +64,16 @@ class Orders:
         self._indices: list[int] = []
         self._begun: tuple[int, Callable[[], object]] = 0, nothing
         self._has_varied = False
+        self._batches = self._optimizers = 0
         self._picks_own_part: dict[int, bool] = {}
 
     def begin(self, slot: Slot, batches_before: int, among_ranks: bool) -> bool:
         """Returns whether it wants the epoch's first indices."""
         if self._latest and batches_before > PEEK_BATCHES:
             self._passes = dict([*self._passes.items(), self._latest][-CALLERS_KEPT:])
-        self._latest, self._indices = None, []
+        self._latest, self._indices, self._batches = None, [], 0
+        if self._optimizers != optimizers_made:  # each trial of a sweep may begin with the same seed
+            self._optimizers, self._passes = optimizers_made, {}
         loader = slot.owner()
         chain = batching.samplers_in(attribute(loader, "batch_sampler"))
         chain = chain or batching.samplers_in(attribute(loader, "sampler"))
@@ -75,13 +93,15 @@ class Orders:
         self._begun = caller.path, weakref.ref(shuffler)
         return True
 
+    @checks.or_silent
     def see(self, slot: Slot, index: object) -> bool:
         """Returns whether it wants more."""
         labels = samples.labels_of(index[:INDICES_TAKEN] if type(index) is list else [index])
         if not labels or any(type(label) is not int for label in labels):
             return False
         self._indices += labels  # type: ignore[arg-type]
-        if len(self._indices) < (FEWEST_INDICES if 0 < len(labels) < FEWEST_INDICES else len(labels)):
+        self._batches += 1
+        if len(self._indices) < FEWEST_INDICES or self._batches < FEWEST_BATCHES:
             return True
         if self._indices != sorted(self._indices) and len(set(self._indices)) >= FEWEST_INDICES // 2:
             self._compare(slot, hash(tuple(self._indices)))
@@ -109,6 +129,7 @@ class Orders:
 _orders: weakref.WeakKeyDictionary[Slot, Orders] = weakref.WeakKeyDictionary()
 
 
+@checks.or_silent
 def begin(slot: Slot, batches_before: int, among_ranks: bool) -> Orders | None:
     """At the start of an epoch. Gives what is to be shown the first indices, if anything is."""
     if not checks.are_on():

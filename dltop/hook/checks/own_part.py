@@ -7,55 +7,79 @@ import functools
 import re
 import sys
 import traceback
-from itertools import islice, pairwise
-from types import CodeType, FunctionType
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from types import CodeType, FrameType, FunctionType
 
 from dltop.record.origins import package_of
 
-MOST_INSTRUCTIONS, MOST_HELPERS = 4000, 24
+MOST_INSTRUCTIONS, MOST_HELPERS, MOST_GLOBALS = 4000, 24, 512
 _RANK = re.compile(r"(?i)(^|_)(rank|process_index)($|_)")
-_CUTS = ("islice", "narrow", "chunk", "tensor_split")
-_PICKS = ("BINARY_SUBSCR", "BINARY_MULTIPLY", "BINARY_ADD", "BINARY_OP", "COMPARE_OP")
-_SLICES = ("BUILD_SLICE", "BINARY_SLICE")
+_CUTTING_CALLS = frozenset(("islice", "narrow"))
+_INDEXING = ("BINARY_SUBSCR", "BUILD_SLICE", "BINARY_SLICE")
+Step = dis.Instruction
 
 
-def _names(instruction: dis.Instruction) -> list[str]:
+def _names(step: Step) -> list[str]:
     """From Python 3.13 on, one instruction may load two variables."""
-    loaded = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
-    is_load = "LOAD_" in instruction.opname and "CONST" not in instruction.opname
+    loaded = step.argval if type(step.argval) is tuple else (step.argval,)
+    is_load = "LOAD_" in step.opname and "CONST" not in step.opname
     return [name for name in loaded if is_load and type(name) is str]
+
+
+def _passes_arguments(step: Step) -> bool:
+    return step.opname.startswith("CALL") and bool(step.arg)
+
+
+def _hands_over(step: Step) -> bool:
+    """The value goes into a call or a string, so what follows on the line is not about it."""
+    return _passes_arguments(step) or step.opname.startswith(("FORMAT_", "CONVERT_VALUE"))
+
+
+def _lines(code: CodeType) -> dict[int, list[Step]]:
+    starts, line = dict(dis.findlinestarts(code)), 0
+    lines: dict[int, list[Step]] = {}
+    for step in islice(dis.get_instructions(code), MOST_INSTRUCTIONS):
+        line = starts.get(step.offset) or line
+        if step.opname not in ("PRECALL", "PUSH_NULL") and (_passes_arguments(step) or "CALL" not in step.opname):
+            lines.setdefault(line, []).append(step)
+    return lines
 
 
 @functools.lru_cache(maxsize=64)
 def _picks_by_rank(code: CodeType, from_line: int) -> bool:
     """As in `batch[rank::n]`, `parts[rank]` or `step % n == rank`, but not in `rank == 0` or `batch.to(rank)`."""
-    starts, line = dict(dis.findlinestarts(code)), 0
-    lines: dict[int, list[dis.Instruction]] = {}
-    for instruction in islice(dis.get_instructions(code), MOST_INSTRUCTIONS):
-        line = starts.get(instruction.offset) or line
-        if (
-            line >= from_line
-            and instruction.opname not in ("PRECALL", "PUSH_NULL")
-            and not (instruction.opname.startswith("CALL") and not instruction.arg)
-        ):
-            lines.setdefault(line, []).append(instruction)
-    for steps in lines.values():
-        cuts = any(step.opname in _SLICES or set(_names(step)).intersection(_CUTS) for step in steps)
-        for step, following in pairwise(steps):
-            if any(map(_RANK.search, _names(step))) and (cuts or following.opname in _PICKS):
-                return True
+    derived: set[str] = set()  # variables such as `start = rank * size`
+    for line, steps in _lines(code).items():
+        cuts = any(_CUTTING_CALLS.intersection(_names(step)) for step in steps)
+        for place, step in enumerate(steps):
+            if any(_RANK.search(name) or name in derived for name in _names(step)):
+                uses = list(takewhile(lambda later: not _hands_over(later), steps[place + 1 :]))
+                indexes = any(use.opname in _INDEXING or use.argrepr == "[]" for use in uses)
+                if line >= from_line and (cuts or indexes or (uses and uses[0].opname == "COMPARE_OP")):
+                    return True
+                if any(use.opname.startswith("BINARY_") for use in uses):
+                    derived.update(use.argval for use in uses if use.opname == "STORE_FAST")
     return False
+
+
+def _helpers(frame: FrameType) -> Iterator[CodeType]:
+    """The user's functions and methods that it names."""
+    classes = [
+        each for each in list(islice(dict.values(frame.f_globals), MOST_GLOBALS)) if issubclass(type(each), type)
+    ]
+    places = [frame.f_globals, *(type.__getattribute__(each, "__dict__") for each in classes)]
+    for found in (place.get(name) for name in frame.f_code.co_names for place in places):
+        code = found.__code__ if type(found) is FunctionType else None
+        if code and code is not frame.f_code and code.co_argcount and package_of(code.co_filename) is None:
+            yield code
 
 
 def may_be_picked() -> bool:
-    """By the user's function that begins this epoch, from that line on, or by a function of theirs that it calls."""
+    """By the user's function that begins this epoch, from that line on, or by one of theirs that it calls."""
     own = ((f, line) for f, line in traceback.walk_stack(sys._getframe()) if package_of(f.f_code.co_filename) is None)
-    for frame, line in islice(own, 2):
-        named = (dict.get(frame.f_globals, name) for name in frame.f_code.co_names)
-        helpers = [each.__code__ for each in named if type(each) is FunctionType and each.__code__ is not frame.f_code]
-        takes_batches = [code for code in helpers if package_of(code.co_filename) is None and code.co_argcount]
-        if _picks_by_rank(frame.f_code, (line or 1) - 1) or any(
-            _picks_by_rank(c, 0) for c in takes_batches[:MOST_HELPERS]
-        ):
-            return True
-    return False
+    return any(
+        _picks_by_rank(frame.f_code, (line or 1) - 1)
+        or any(_picks_by_rank(code, 0) for code in islice(_helpers(frame), MOST_HELPERS))
+        for frame, line in islice(own, 2)
+    )

@@ -92,10 +92,10 @@ class Run:
             self._rounds.switch.on = False  # what the job was last seen doing stays on record
         elif header.words[HEADER.provisional] and self.file.path:
             # Its status is not known yet, so the file stays, but as the first to be pruned.
-            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-                header.words[HEADER.exit_status] = 128 + signal.SIGINT
             with suppress(OSError):
                 os.utime(self.file.path, (0, 0))
+        if isinstance(_last_error(), KeyboardInterrupt):
+            header.words[HEADER.exit_status] = 128 + signal.SIGINT
         header.words[HEADER.ended] = now
         if ending and header.words[HEADER.provisional]:  # a crash in start-up is worth keeping too
             self._keeping.start(self.file)
@@ -103,11 +103,15 @@ class Run:
         self.switch.on = False
 
 
+def _last_error() -> BaseException | None:
+    """An interactive session outlives its errors."""
+    error = sys.exc_info()[1]
+    return getattr(sys, "last_value", None) if error is None and not hasattr(sys, "ps1") else error
+
+
 def _ending(now: int) -> Incident | None:
     """How the process is ending, unless that is normally."""
-    error = sys.exc_info()[1]
-    if error is None and not hasattr(sys, "ps1"):
-        error = getattr(sys, "last_value", None)
+    error = _last_error()
     if isinstance(error, SystemExit):  # only a child of multiprocessing is still handling it
         if not error.code:
             return None

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from dltop.debug_log import log
 from dltop.hook import checks
-from dltop.hook.checks import replicas
+from dltop.hook.checks import order, replicas
 from dltop.hook.loaders import beginning, wrappers
 from dltop.hook.loaders.worker_loop import WorkerLoop
 from dltop.hook.loaders.wrappers import Patch
@@ -53,6 +53,11 @@ def adapt_fsdp(module: ModuleType) -> None:
 
 def adapt_fully_shard(module: ModuleType) -> None:
     _note_replicas("FSDP", module, "FSDPParamGroup", "__init__", "mesh_info", "shard_process_group")
+
+
+def adapt_optimizer(module: ModuleType) -> None:
+    if checks.are_on() and hasattr(module.Optimizer, "_patch_step_function"):
+        wrappers.apply([(module.Optimizer, "_patch_step_function", order.counting)])
 
 
 def begin_recording(torch: ModuleType) -> None:

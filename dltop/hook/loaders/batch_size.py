@@ -28,7 +28,7 @@ def measure(batch: object) -> tuple[int, int, int] | None:
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
     size = tensors = in_tensors = 0
     on_device = False
-    parts: list[Any] = [batch]  # their types are told apart by hand, since `isinstance` can run the job's code
+    parts: list[Any] = [batch]  # their types are told apart by hand, since `isinstance` and `==` can run the job's code
     for part in parts:
         kind = type(part)
         if issubclass(kind, torch.Tensor):
@@ -38,9 +38,9 @@ def measure(batch: object) -> tuple[int, int, int] | None:
                 in_tensors += torch.Tensor.numel(part) * torch.Tensor.element_size(part)
                 on_device = on_device or not torch.Tensor.is_cpu.__get__(part)
             tensors += 1
-        elif kind in (int, float, bool):
+        elif kind is int or kind is float or kind is bool:
             size += NUMBER_BYTES
-        elif kind in (bytes, str, bytearray):
+        elif kind is bytes or kind is str or kind is bytearray:
             size += len(part)
         elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
             size += part.nbytes

@@ -147,8 +147,8 @@ class FetchTap:
     def begin(self, fetcher: Fetcher, index: object, may_mark: bool) -> Iterable[object] | None:
         """Returns what the fetcher should get in place of `index`, or None to leave it."""
         words = self.words
-        if self._checks:
-            self._checks.before(fetcher)
+        if self._checks and not self._checks.before(fetcher):
+            self._checks = None
         if self.on_index and not self.on_index(index):
             self.on_index = None
         if self._to_time:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from time import monotonic_ns
 
 from dltop import gc_gate
-from dltop.hook.checks import order
+from dltop.hook.checks import generators, order
 from dltop.hook.core.guard import contained
 from dltop.hook.core.loop_tap import OUTSIDE, STATE, WAITING, LoopTap
 from dltop.hook.core.run import Run
@@ -59,6 +59,7 @@ class PoolTap(LoopTap[PoolIterator]):
         }  # fmt: skip
         for offset in self._offsets:
             self.run.file.store(offset, fresh)
+        generators.note_threads()
         return Ticket(self.run.file.address, self._offsets, self.epoch, self._in_flight, os.getpid())
 
     def prepare_epoch(self) -> None:

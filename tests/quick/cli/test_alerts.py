@@ -4,7 +4,7 @@ from screens import hung
 from snapshots import judged, loader, rank, starved
 
 from dltop.feed.alerts import Alerts
-from dltop.snapshot.schema import Host
+from dltop.snapshot.schema import Failure, Host
 
 HUNG, SLOW, DEAD = hung(), judged(rank(starved())), judged(rank(status="died"))
 
@@ -47,3 +47,24 @@ def test_a_code_picks_its_own_finding():
 def test_a_verdict_that_wavers_or_a_lost_host_is_no_recovery():
     unheard = judged(rank(status="lost"))._replace(hosts=(Host("node", "lost"),))
     assert len(events("hung", 0, (0, HUNG), (1, moving(500)), (2, HUNG), (99, unheard), (100, HUNG))) == 1
+
+
+def test_a_host_that_never_answers_hides_nothing_on_the_others():
+    story = [(now, x._replace(hosts=(Host("dead", "lost"),))) for now, x in enumerate([HUNG, moving(501), HUNG])]
+    assert [kind for _, kind, _ in events("hung", 0, *story)] == ["alert", "recovered", "alert"]
+
+
+def test_time_out_of_sight_does_not_count_towards_an_alert():
+    unheard = judged(rank(status="lost"))._replace(hosts=(Host("node", "lost"),))
+    assert events("hung", 1200, (0, HUNG), (600, unheard), (1300, HUNG)) == []
+
+
+def test_each_trial_of_a_sweep_has_its_own_incident_and_a_dead_one_never_recovers():
+    dead, (stuck,) = rank(status="died")._replace(pid=7, ending=Failure("died", 0, exit_code=1)), HUNG.ranks
+    going = rank(loader(batches=501))
+    story = (0, judged(dead, going)), (1, judged(dead, stuck)), (2, judged(dead, going)), (99, judged(going))
+    assert events("hung crashed", 0, *story) == [
+        (0, "alert", "crashed"),
+        (1, "alert", "hung"),
+        (2, "recovered", "hung"),
+    ]

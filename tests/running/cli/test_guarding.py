@@ -73,6 +73,7 @@ def test_a_night_that_goes_wrong_gives_one_alert_and_a_report_of_it_all(guarded,
     assert [past["finding"]["state"] for past in (slow, hang, death)] == ["slow", "hung", "crashed"]
     assert (slow["first_at"], slow["last_at"]) == pytest.approx((told["slow"], told["slow"] + 25), abs=10)
     assert hang["finding"]["frame"]["function"] == "wait_for_ever"
+    assert report["ranks"][0]["loaders"][0]["slowest_samples"][0]["sample"] == hang["finding"]["sample"]
     text = dltop("report").stdout
     assert text.index("CRASHED") < text.index("read_from_cold_storage") < text.index("would have saved most")
 
@@ -184,7 +185,40 @@ def test_it_waits_for_a_script_to_start_its_python_and_ends_with_one_that_never_
     child = guarded(["cat"])
     child.popen.send_signal(signal.SIGINT)
     until(lambda: has_ended(child.guard))
-    assert child.log() == ""
+    assert "ALERT" not in child.log() and "has ended, and how is not known" in child.log()
+
+
+def test_a_trial_that_fails_between_two_looks_gets_one_alert(guarded):
+    code = """
+import dltop, multiprocessing
+def trial(rate):
+    for number in dltop.watch(range(3)):
+        1 / rate
+input()
+for rate in (1, 0, 2):
+    process = multiprocessing.get_context("fork").Process(target=trial, args=(rate,))
+    process.start(), process.join()
+"""
+    child = guarded([sys.executable, "-c", code])
+    child.tell()
+    until(lambda: has_ended(child.guard))
+    assert child.log().count("ALERT crashed") == 1 and "recovered" not in child.log()
+
+
+def test_without_the_hook_it_does_not_call_an_end_finished(spawn):
+    job = spawn(script("overnight.py"))
+    job.line("READY")
+    guard = spawn([*DLTOP, "guard", "--pid", job.pid])
+    until(lambda: "the job has no hook" in guard.line())
+    job.popen.kill()
+    job.popen.wait()
+    assert guard.line().endswith("the job has ended, and how is not known")
+
+
+def test_the_command_runs_though_the_jobs_stderr_is_closed(tmp_path):
+    command = [*DLTOP, "run", "--guard", "--exec", f"touch {tmp_path}/alerted", *script("overnight.py", "raise")]
+    run(["sh", "-c", 'exec "$@" 2>&-', "sh", *command], status=1)
+    until((tmp_path / "alerted").exists)
 
 
 def test_a_guard_that_comes_after_the_crash_still_raises_the_alarm(spawn):
@@ -194,3 +228,12 @@ def test_a_guard_that_comes_after_the_crash_still_raises_the_alarm(spawn):
     assert "add --guard" in refusal("run", "--exec", "true", "true", status=2)
     assert "no run file" in refusal("guard", "--pid", 4194305)
     assert "dltop guard" in " ".join(dltop("--help").stdout.partition("--fail-on STATES  ")[2].split()[:40])
+
+
+def test_ctrl_c_is_no_crash_and_the_report_names_it(guarded):
+    child = guarded(script("overnight.py"))
+    child.line("READY")
+    child.popen.send_signal(signal.SIGINT)
+    until(lambda: has_ended(child.guard))
+    assert "ALERT" not in child.log()
+    assert all("stopped by Ctrl-C" in dltop("report", *flags).stdout for flags in ([], ["--list"]))
