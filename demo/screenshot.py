@@ -14,7 +14,7 @@ from dltop.feed.local import LocalFeed
 from dltop.snapshot.schema import Snapshot
 from dltop.ui.app import Monitor
 
-SLOW_FOR_S = 20
+SLOW_FOR_S = 35
 
 
 def is_telling(snapshot: Snapshot) -> bool:

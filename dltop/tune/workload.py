@@ -13,6 +13,7 @@ from dltop.diagnose import limits
 from dltop.errors import DltopError
 from dltop.record.fields import Fetch
 from dltop.snapshot.schema import Loader
+from dltop.tune import pace
 
 MIN_BATCHES = 12
 # With num_workers=0 nothing is handed over or started, so these stand in. All in seconds.
@@ -82,12 +83,15 @@ def measure(tracker: HookedLoader, loader: Loader, reading: Reading) -> Workload
     if loader.settings.kind == "watched":
         raise DltopError(f"{loader.name} is not a DataLoader, so it has no settings to tune")
     batches = list(tracker.joiner.joined)
+    if since := pace.changed_at([each.fetch for each in batches if each.fetch]):
+        batches = [each for each in batches if each.fetch and each.fetch.began >= since]
     joined = [(each, each.fetch) for each in batches if each.fetch]
     # The first batches of a run carry its warm-up.
     warm = [(each, fetch) for each, fetch in joined if fetch.epoch > 1 or fetch.task >= max(1, len(loader.workers))]
     stepped, first_step_s = _steady_steps(batches, bool(loader.workers) and not loader.settings.persistent_workers)
     if min(len(warm), len(stepped)) < MIN_BATCHES:
-        raise TooLittleData(f"too little data: {len(warm)} batches are on record, and a prediction needs {MIN_BATCHES}")
+        recorded = f"{len(warm)} batches are on record" + " since fetching changed its pace" * bool(since)
+        raise TooLittleData(f"too little data: {recorded}, and a prediction needs {MIN_BATCHES}")
     fetches = [fetch for _, fetch in warm]
     main = _main_use(tracker)
     inline = loader.inline is not None
