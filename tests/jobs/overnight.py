@@ -46,7 +46,7 @@ def listen():
         mode.value = MODES.index(line.strip())
 
 
-for step, _ in enumerate(DataLoader(Clips(), 8, num_workers=2)):
+for step, _ in enumerate(DataLoader(Clips(), 8, num_workers=2, multiprocessing_context="fork")):
     if not step:
         threading.Thread(target=listen, daemon=True).start()  # after the fork, which must not find stdin locked
         print("READY", flush=True)

@@ -454,7 +454,11 @@ def a_descriptor_that_a_library_holds():
 def a_stream_reads_on_in_one_file():
     file = open(records(), "rb")  # noqa: SIM115
     in_workers(
-        Stream(lambda worker, workers: (time.sleep(0.001) or read for read in iter(lambda: file.read(RECORD), b"")))
+        Stream(
+            lambda worker, workers: (
+                time.sleep(0.001) or read[:8].hex() for read in iter(lambda: file.read(RECORD), b"")
+            )
+        )
     )
 
 

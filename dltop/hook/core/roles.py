@@ -90,7 +90,8 @@ class Usage:
             # A job that only infers has no gradients either, and there the time between batches is the step.
             beside_another = (named or self._was_left) and with_grad > self.has_drawn_with_grad
             # A custom autograd function makes a node even under `no_grad`, so the function's name may overrule that.
-            validates = (job_trains or beside_another) and (named or not self._builds_graphs)
+            builds_none = not self._builds_graphs and self._last is not None and self._last.nodes is not None
+            validates = (job_trains or beside_another) and (named or builds_none)
         else:  # `no_grad` may be inside the loop
             validates = job_trains and self._builds_graphs is False and (named or self.in_order)
         return "validation" if validates else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from types import FrameType, GeneratorType
+from types import CellType, FrameType, GeneratorType
 from typing import Any
 
 from dltop.hook.loaders.lengths import MAX_DEPTH, Lengths, attribute, number, of_class, place_of
@@ -12,7 +12,7 @@ from dltop.record.documents import Settings
 MAX_OBJECTS = 64
 _SHUFFLING = ("torch:RandomSampler.__iter__", "accelerate:SeedableRandomSampler.__iter__")
 _RANGE_ITERATOR = type(iter(range(0)))
-_HOLDERS = (GeneratorType, FrameType, enumerate)
+_HOLDERS = (GeneratorType, CellType, FrameType, enumerate)
 _STEPS_BACK = ("_unbatched", "_unlisted")  # WebDataset's stages that take batches apart
 
 

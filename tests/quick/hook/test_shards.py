@@ -1,6 +1,7 @@
 """Counting a stream's shards. tests/frameworks/test_real_shards.py does so for the libraries' streams."""
 
 import pytest
+import torch
 from torch.utils.data import ChainDataset, IterableDataset, TensorDataset
 
 from dltop.hook.loaders.shards import count
@@ -29,7 +30,7 @@ def in_a_circle():
         (in_a_circle(), 2),
         (Stream(files=["a", "b"], num_shards=8, shards="train-{0..9}.tar"), None),
         (Stream(shards=[]), None),
-        (TensorDataset(), None),
+        (TensorDataset(torch.ones(2)), None),
     ],
 )
 def test_shards_are_counted_rightly_or_not_at_all(dataset, shards):

@@ -75,6 +75,7 @@ class Data:
 def collate(rows):
     return rows, torch.ones(3).as_subclass(Tensor), Items([1]), torch.empty(2, device="meta")
 torch.manual_seed(0)
+torch.multiprocessing.set_start_method("fork")
 data = Data()
 print([batch[0] for batch in DataLoader(data, 4, True, num_workers=2, collate_fn=collate)])
 print(data.file.tell(), torch.rand(1), len(list(DataLoader(range(3), collate_fn=lambda rows: Trap()))))
@@ -111,7 +112,7 @@ def test_the_guard_alerts_on_a_warning(tmp_path):
         "import time, torch\n"
         "class Lines(torch.utils.data.IterableDataset):\n"
         "    __iter__ = lambda self: iter(range(999))\n"
-        "list(torch.utils.data.DataLoader(Lines(), 8, num_workers=2))"
+        "list(torch.utils.data.DataLoader(Lines(), 8, num_workers=2, multiprocessing_context='fork'))"
     )
     done = run([*HOOKED[:-1], "--guard", "--on", "duplicate-data", "--", sys.executable, "-c", code])
     assert done.stderr.count("ALERT duplicate-data") == 1 and "50% of the batches" in " ".join(done.stderr.split())

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from harness import HOOKED, chief, dltop_json, python, snapshot_where, watching
 
 from dltop.hook.core.roles import QUIET_NS
@@ -11,6 +12,7 @@ PRELUDE = """
 import itertools, sys, time, torch, dltop
 from torch.utils.data import *
 torch.set_num_threads(1)
+torch.multiprocessing.set_start_method("fork")
 model = torch.nn.Linear(1, 1)
 def data(name, length=8):
     '''A dataset of a class of its own, whose length cannot be read from its code.'''
@@ -132,6 +134,7 @@ def roles(found):
     return {kind: loaders[0]["settings"]["role"] for kind, loaders in found.items()}
 
 
+@pytest.mark.skipif(not hasattr(torch._C._autograd, "_get_sequence_nr"), reason="this torch counts no autograd nodes")
 def test_validation_is_told_from_training_and_from_its_look_alikes():
     found = loaders_after(f"""
 names = "Train Outer Inner Sloppy Both Encoded Beside"
