@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from harness import HOOKED, ROOT, Child, run, script
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, settings
 from dltop.cli.main import main
 
 RELEASE = "5796e6c"
+
+# A shell starts a background command with Ctrl-C ignored, and the jobs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
