@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import resource
+import threading
 from typing import NamedTuple
 
 from dltop.hook.core import watchdog
@@ -32,7 +33,7 @@ class _Usage(NamedTuple):
     at: int
     thread_ns: int  # that the training thread ran or wanted to
     thread_bytes: int
-    process_bytes: int
+    process_bytes: int  # without this thread's, whose reads of the run file are no work of the job's
     others_ns: dict[int, int]  # that each other Python thread ran or wanted to
     children_s: float  # the CPU time of those that have ended
 
@@ -105,7 +106,7 @@ class Progress:
                 now,
                 sum(watchdog.schedule(thread_id)[:2]),
                 watchdog.transferred(thread_id),
-                watchdog.transferred(None),
+                watchdog.transferred(None) - watchdog.transferred(threading.get_native_id()),
                 {other: sum(watchdog.schedule(other)[:2]) for other in others if other and other != thread_id},
                 children.ru_utime + children.ru_stime,
             ),
