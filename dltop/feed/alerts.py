@@ -31,6 +31,9 @@ class _Key(NamedTuple):
     trial: Process | None
 
 
+_Present = dict[_Key, tuple[str, Finding | None]]  # with the state or code that --on knows each by
+
+
 @dataclass
 class _Incident:
     since: float
@@ -64,8 +67,8 @@ class Alerts:
         self._on, self._after_s = on, after_s
         self._open: dict[_Key, _Incident] = {}
 
-    def _present(self, snapshot: Snapshot) -> dict[_Key, tuple[str, Finding | None]]:
-        present: dict[_Key, tuple[str, Finding | None]] = {}
+    def _present(self, snapshot: Snapshot) -> _Present:
+        present: _Present = {}
         for finding in snapshot.findings:
             healthy = finding.state == "healthy"
             if finding.code in self._on or (finding.state in self._on and not healthy):
@@ -76,8 +79,11 @@ class Alerts:
 
     def raised(self, snapshot: Snapshot, now: float) -> list[Event]:
         """Ends no incident, so the snapshot may be of one trial alone."""
+        return self._raised(self._present(snapshot), snapshot, now)
+
+    def _raised(self, present: _Present, snapshot: Snapshot, now: float) -> list[Event]:
         events = []
-        for key, (state, finding) in self._present(snapshot).items():
+        for key, (state, finding) in present.items():
             incident = self._open.setdefault(key, _Incident(now, now, state))
             # How a job has ended lasts for ever.
             if not incident.alerted and (now - incident.since >= self._after_s or snapshot.ended):
@@ -90,7 +96,8 @@ class Alerts:
         return events
 
     def see(self, snapshot: Snapshot, now: float) -> list[Event]:
-        events, present = self.raised(snapshot, now), self._present(snapshot)
+        present = self._present(snapshot)
+        events = self._raised(present, snapshot, now)
         for key, incident in list(self._open.items()):
             if key not in present and _is_over(key, incident, snapshot, now):
                 del self._open[key]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from dltop.diagnose import verdict
 from dltop.diagnose.wrong_data import WORKERS_IN_A_SUMMARY
@@ -10,6 +10,7 @@ from dltop.snapshot.schema import (
     BUSY_PHASES,
     Cpu,
     DataChecks,
+    Finding,
     Gpu,
     Ledger,
     Loader,
@@ -27,7 +28,13 @@ WAITS_SENT = 4
 HISTORY_EVERY_S = 10.0
 
 
-def _loader(loader: Loader, paused: bool) -> Loader:
+def _workers(workers: Sequence[Worker]) -> tuple[Worker, ...]:
+    return tuple(dict.fromkeys(Worker(w.id, w.pid, w.state, phase=w.phase) for w in workers))
+
+
+def _loader(loader: Loader, paused: bool, found: Sequence[Finding]) -> Loader:
+    named = {finding.worker for finding in found if finding.loader == loader.name and finding.worker is not None}
+    blamed = [worker for worker in loader.workers if worker.id in named]
     run, settings = loader.run, loader.settings
     brief = Loader(
         loader.name,
@@ -35,6 +42,7 @@ def _loader(loader: Loader, paused: bool) -> Loader:
         loader.batches_per_s,
         loader.wait_fraction,
         queue=loader.queue._replace(owed_by=None, undelivered_by=None),
+        workers=_workers(blamed),
         estimated=loader.estimated,
         background=loader.background,
         settings=Settings(
@@ -57,7 +65,7 @@ def _loader(loader: Loader, paused: bool) -> Loader:
         (w for w in loader.fetchers if w.stalled or w.phase in (*BUSY_PHASES, None)), key=lambda w: not w.stalled
     )
     return brief._replace(
-        workers=tuple(Worker(w.id, w.pid, w.state, phase=w.phase) for w in busy[:1]),
+        workers=_workers(blamed + busy[:1]),
         for_s=loader.for_s,
         epoch_counts=loader.epoch_counts[-2:],
         empty_epochs=loader.empty_epochs,
@@ -69,9 +77,14 @@ def _loader(loader: Loader, paused: bool) -> Loader:
 def in_brief(rank: Rank, with_steps: bool) -> Rank:
     """Enough for its row in the table, and for the rules that compare ranks. Those need more once batches stop."""
     main, ledger, gpu = rank.main, rank.ledger, rank.gpu
+    found = tuple(verdict.findings_of(rank))
     paused = not rank.running or rank.pause is None or rank.pause.for_s >= PAUSED_S or main.state == "stopped"
+    paused = paused or any(finding.state == "hung" for finding in found)  # a worker may hang while batches still come
+    blamed = {finding.loader for finding in found if finding.worker is not None}
     loaders = [
-        x for x in rank.loaders if x is rank.chief_loader or x.settings.role == "train" or (paused and x.waiting)
+        x
+        for x in rank.loaders
+        if x is rank.chief_loader or x.settings.role == "train" or (paused and x.waiting) or x.name in blamed
     ]
     waits = sorted((h for h in rank.holdups if h.wait_s > h.overrun_s), key=lambda holdup: -holdup.wait_s)
     brief = Rank(
@@ -79,7 +92,7 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
         rank.pid,
         rank.hooked,
         gpu and Gpu(utilization_percent=gpu.utilization_percent),
-        tuple(_loader(loader, paused) for loader in loaders),
+        tuple(_loader(loader, paused, found) for loader in loaders),
         status=rank.status,
         host=rank.host,
         world_size=rank.world_size,
@@ -89,7 +102,7 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
         ledger=ledger and Ledger._make(round(value, 3) if type(value) is float else value for value in ledger),
         holdups=rank.holdups if with_steps else tuple(h._replace(overrun_s=0.0) for h in waits[:WAITS_SENT]),
         replicas=rank.replicas,
-        found=tuple(verdict.findings_of(rank)),
+        found=found,
     )
     if with_steps:
         brief = brief._replace(command=rank.command, uptime_s=rank.uptime_s, run_ledger=rank.run_ledger)

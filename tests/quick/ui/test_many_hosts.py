@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 from contextlib import closing
 
 import pytest
-from cases import CASES, SOUND
+from cases import CASES, SOUND, still
 from clusters import stage, summary_line
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +29,20 @@ def test_summaries_give_the_verdict_that_the_whole_snapshots_give(ranks):
     whole = judged(*ranks)
     merged = diagnose(Snapshot(ranks=tuple(snapshot.ranks[0] for snapshot in sent), ended=whole.ended))
     assert (merged.state, [f[:6] for f in merged.findings]) == (whole.state, [f[:6] for f in whole.findings])
+
+
+@pytest.mark.parametrize("ranks", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("paused_s", [0.5, 9])
+def test_a_summary_has_each_worker_that_is_blamed(ranks, paused_s):
+    def blamed(snapshot, findings):
+        workers = {(x.name, w.id): w.pid for x in snapshot.ranks[0].loaders for w in x.workers}
+        return [workers.get((finding.loader, finding.worker)) for finding in findings]
+
+    for each in ranks:
+        whole = judged(each._replace(pause=still(paused_s)))
+        assert blamed(decode(Snapshot, json.loads(summary_line(whole))), whole.findings) == blamed(
+            whole, whole.findings
+        )
 
 
 def test_the_bad_rank_is_on_top_and_only_what_is_looked_at_comes_in_full(tmp_path, monkeypatch):
