@@ -9,6 +9,7 @@ from dltop.export import story
 from dltop.export.text import LOADERS_IN_FULL, loaders_in_full, rank_in_focus, report
 from dltop.snapshot import units
 from dltop.snapshot.schema import Frame, Loader, Rank, Snapshot
+from dltop.snapshot.slow_samples import slowest_of
 from dltop.view import fetching, findings, ledger, trials
 from dltop.view.lines import plain, printable
 from dltop.view.verdict import place_of, sentences, subject
@@ -69,7 +70,7 @@ def _fetching(loader: Loader, whole_run: bool) -> list[str]:
         if units.shows(stage.share)
     ]
     slowest: list[list[object]] = [
-        [units.milliseconds(s.ms), s.sample, s.worker, s.file] for s in loader.slowest_samples[:ROWS]
+        [units.milliseconds(s.ms), s.sample, s.worker, s.file] for s in slowest_of(loader.slowest_samples, ROWS)
     ]
     name = _escaped(loader.name)
     return [

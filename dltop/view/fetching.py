@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 from dltop.snapshot import units
 from dltop.snapshot.schema import Frame, HotLine, Loader, SlowSample, Stage
+from dltop.snapshot.slow_samples import slowest_of
 from dltop.view import shares
 from dltop.view.lines import LABEL_WIDTH, Line, clipped_path, labelled, rule
 from dltop.view.shares import Entry
@@ -133,7 +134,7 @@ def slowest(loader: Loader, width: int, rows: int, whole_paths: bool = False) ->
 
 
 def slowest_listed(loader: Loader, width: int, rows: int, whole_paths: bool) -> list[Line]:
-    samples = loader.slowest_samples[: rows - 1]
+    samples = slowest_of(loader.slowest_samples, rows - 1)
     names = [sample_name(slow) + ("" if slow.worker is None else f", in worker {slow.worker}") for slow in samples]
     name_width = max(map(len, names), default=0)
     lines = [rule(f"Slowest samples of {loader.name}, whole run", width)] if samples else []

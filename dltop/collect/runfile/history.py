@@ -20,6 +20,7 @@ from dltop.snapshot.schema import (
     Standstill,
     StepLine,
 )
+from dltop.snapshot.slow_samples import slowest_of
 
 GPU_COVERS_SHARE = 0.5
 
@@ -46,8 +47,7 @@ def with_hung_samples(loader: Loader, history: tuple[Period, ...]) -> Loader:
     hung = [SlowSample(x.sample, x.seconds * 1e3, x.worker, x.file) for x in stills if x.sample is not None or x.file]
     by_time = sorted([*loader.slowest_samples, *hung], key=lambda slow: slow.ms)
     longest = {slow.file if slow.sample is None else slow.sample: slow for slow in by_time}
-    slowest = sorted(longest.values(), key=lambda slow: -slow.ms)[:SLOWEST_LISTED]
-    return loader._replace(slowest_samples=tuple(slowest)) if hung else loader
+    return loader._replace(slowest_samples=slowest_of(longest.values(), SLOWEST_LISTED)) if hung else loader
 
 
 def _frame(saved: SavedFrame | None) -> Frame | None:

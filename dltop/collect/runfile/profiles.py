@@ -8,6 +8,7 @@ from dltop.collect.stacks import shares
 from dltop.record.documents import FetchProfile, Spot
 from dltop.record.lanes import FetchLane
 from dltop.snapshot.schema import HotLine, Loader, SlowSample, Stage
+from dltop.snapshot.slow_samples import slowest_of
 
 SLOWEST_LISTED = 10
 
@@ -35,18 +36,19 @@ class Profiles:
         return loader._replace(fetch_stages=self._recent, run=run, slowest_samples=slowest, outliers=outliers)
 
     def _slowest(self, timed: Sequence[SlowSample]) -> tuple[SlowSample, ...]:
-        """A sample with no index was not timed by itself, so it gets the time that it was last seen to have taken."""
-        seen = sorted(
-            (slow.seen_ns, slow.file, -1 if slow.sample is None else slow.sample, worker)
+        """A sample with no time of its own on record gets the time that it was last seen to have taken."""
+        seen = [
+            SlowSample(slow.sample, slow.seen_ns / 1e6, worker if worker >= 0 else None, slow.file)
             for worker, profile in self._saved
             for slow in profile.files
-        )
-        files = {sample: file for _, file, sample, _ in seen}
-        unnumbered = {
-            f: SlowSample(None, ns / 1e6, w if w >= 0 else None, f) for ns, f, sample, w in seen if sample < 0
-        }
-        named = [slow if slow.sample is None else slow._replace(file=files.get(slow.sample)) for slow in timed]
-        return tuple(sorted([*named, *unnumbered.values()], key=lambda slow: -slow.ms)[:SLOWEST_LISTED])
+        ]
+        seen.sort(key=lambda slow: slow.ms)
+        files = {slow.sample: slow.file for slow in seen}
+        listed = [slow if slow.sample is None else slow._replace(file=files.get(slow.sample)) for slow in timed]
+        listed += {slow.file: slow for slow in seen if slow.sample is None}.values()
+        if not any(slow.file for slow in listed):
+            listed += seen[-1:]
+        return slowest_of(listed, SLOWEST_LISTED)
 
 
 def _is_the_same(listed: SlowSample, worst: SlowSample) -> bool:

@@ -1,13 +1,16 @@
 """The ledger, stages and files in printed text, Markdown, comparisons and metrics."""
 
 from functools import partial
+from types import SimpleNamespace
 
 from cases import CASES
 from explained import APPLY, STAGES, evaluations, explained_rank, slow_transform, training, with_finding
 from snapshots import judged, loader, rank, starved
 
-from dltop.export import compare, markdown, text
+from dltop.collect.runfile.profiles import Profiles
+from dltop.export import compare, markdown, story, text
 from dltop.export.prometheus import Exporter
+from dltop.record.documents import FetchProfile, SlowFile
 from dltop.snapshot.schema import Ledger, SlowSample, Stage
 from dltop.view import dashboard
 from dltop.view.lines import plain
@@ -42,6 +45,17 @@ def test_a_report_has_whole_paths():
     assert "File: /a/b_c.jpg" in printed(with_finding(snapshot, "x", "", "", file="/a/b_c.jpg"))
     document = markdown.markdown(with_finding(snapshot, "x", "", "", file="/a/b_c.jpg"))
     assert r"The file is /a/b\_c.jpg." in document and "| 900 ms | - | 1 | " + LONG_PATH.replace("_", r"\_") in document
+
+
+def test_samples_that_are_about_as_slow_do_not_crowd_out_the_only_file():
+    timed = tuple(SlowSample(number, 60 - number / 10, 0) for number in range(16))
+    seen = FetchProfile(files=(SlowFile("/clips/a.mp4", 700, 35_000_000), SlowFile("/clips/b.mp4", 701, 51_000_000)))
+    lane = SimpleNamespace(words=SimpleNamespace(worker=1), profile=SimpleNamespace(value=seen))
+    used = Profiles().applied(training(slowest_samples=timed), [lane])
+    assert used.slowest_samples == (*timed[:9], SlowSample(701, 51, 1, "/clips/b.mp4"))
+    snapshot = judged(explained_rank(used, status="finished"))
+    for report in (plain(story.story(snapshot, 100)), markdown.markdown(snapshot)):
+        assert "/clips/b.mp4" in report and "60 ms" in report
 
 
 def test_markdown_has_each_ranks_ledger_and_the_stages():
