@@ -10,6 +10,10 @@ def _instrument(folder):  # type: ignore[no-untyped-def]
         with open(path, "rb") as script:
             exec(compile(script.read(), path, "exec"), {"__file__": path})
         sys.modules["dltop"].instrument()
+        if "dltop.hook" in sys.modules:  # and so DLTOP=0 has not turned it off
+            from dltop.hook import early_crash
+
+            early_crash.watch()
     except Exception as error:
         sys.stderr.write("dltop: not recording this process (%r)\n" % (error,))
 

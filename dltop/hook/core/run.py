@@ -141,6 +141,10 @@ def current(confirm: bool = True) -> Run | None:
     return _run
 
 
+def has_begun() -> bool:
+    return _run is not None
+
+
 def _leave_parents_run() -> None:
     global _run, lock
     _inherited.extend(filter(None, [_run]))

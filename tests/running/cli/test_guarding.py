@@ -14,7 +14,22 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
-from harness import DLTOP, ROOT, dltop, dltop_json, has_ended, refusal, run, script, snapshot_where, until, watching
+from harness import (
+    DLTOP,
+    HOOKED,
+    ROOT,
+    dltop,
+    dltop_json,
+    has_ended,
+    refusal,
+    run,
+    script,
+    snapshot_where,
+    until,
+    watching,
+)
+
+from dltop.record import copies, folder
 
 
 def guard_of(pid):
@@ -186,6 +201,23 @@ def test_it_waits_for_a_script_to_start_its_python_and_ends_with_one_that_never_
     child.popen.send_signal(signal.SIGINT)
     until(lambda: has_ended(child.guard))
     assert "ALERT" not in child.log() and "has ended, and how is not known" in child.log()
+
+
+@pytest.mark.parametrize(("line", "error"), [("import no_such", "ModuleNotFoundError"), ("def f(:", "SyntaxError")])
+def test_a_crash_before_torch_is_imported_gives_an_alert_and_a_report(tmp_path, runs, line, error):
+    (tmp_path / "train.py").write_text(f"\n{line}\nimport torch\n")
+    command = [sys.executable, tmp_path / "train.py"]
+    assert run([*HOOKED, *command], status=1).stderr == run(command, status=1).stderr
+    until(lambda: folder.run_files(copies.place()))
+    shutil.rmtree(runs)
+    (finding,) = dltop_json("report")["findings"]
+    assert finding["state"] == "crashed" and error in finding["summary"]
+    assert dltop("run", "--guard", *command, status=1).stderr.count("ALERT crashed") == 1
+
+
+def test_a_python_that_a_script_only_tries_is_no_crash(runs):
+    tried = dltop("run", "--guard", "sh", "-c", '"$0" -c "import no_such" || echo without it', sys.executable)
+    assert "ModuleNotFoundError" in tried.stderr and "ALERT" not in tried.stderr and not runs.exists()
 
 
 def test_a_trial_that_fails_between_two_looks_gets_one_alert(guarded):
