@@ -16,7 +16,8 @@ SAME_FIRST_BATCHES, SHORT_LIVED_BATCHES = 6, 2
 SAME_ORDERS, SAME_ORDERS_AFTER_A_CHANGE = 2, 4
 MANY_MOVES = 3
 WORKERS_IN_A_SUMMARY = 2
-MADE_UP = re.compile(r"Fake|Synthetic|Dummy|Mock")  # such data repeats by design
+# Such data repeats by design. Lightning's own examples train on `RandomDataset` and `RandomIterableDataset`.
+MADE_UP = re.compile(r"Fake|Synthetic|Dummy|Mock|^Random(Iterable|Dict)?Data")
 OPEN_IN_EACH_WORKER = "Open it in each worker: at its first use in __getitem__ or __iter__, or in worker_init_fn."
 
 

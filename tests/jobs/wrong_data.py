@@ -92,6 +92,16 @@ def unsplit_stream(form):
     in_workers(Stream(lambda worker, workers: ROWS), 3, collate_fn=FORMS[form])
 
 
+@case(each=["SyntheticTokens", "RandomIterableDataset"])
+def made_up_data_repeats_by_design(name):
+    in_workers(type(name, (Stream,), {})(lambda worker, workers: ROWS))
+
+
+@case("duplicate-data", each=["RandomCropStream"])
+def real_data_with_a_random_name(name):
+    made_up_data_repeats_by_design(name)
+
+
 @case("duplicate-data", "3 workers", each=["spawn"])
 def unsplit_stream_under(method):
     in_workers(torch.utils.data.datapipes.iter.IterableWrapper(range(96)), 3, multiprocessing_context=method)
@@ -405,6 +415,18 @@ def seeded_for_each_worker(kind):
 @case(each=GENERATORS)
 def seeded_for_each_sample(kind):
     in_workers(jittered(kind, lambda self, index: seed_anew(self.transforms[0].rng, index)))
+
+
+@case(each=["in order", "shuffled"])
+def each_sample_has_its_own_part_of_one_stream(order):
+    start = np.random.default_rng(0).bit_generator.state
+
+    def read(self, index):
+        self.rng.bit_generator.state = start
+        self.rng.bit_generator.advance(1000 * index)
+        return ROWS[index] + float(self.rng.random())
+
+    in_workers(Rows(read, rng=np.random.default_rng(0)), shuffle=order == "shuffled")
 
 
 @case(each=GENERATORS)

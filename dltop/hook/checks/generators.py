@@ -9,6 +9,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from dltop.hook.checks import fingerprint
@@ -119,6 +120,8 @@ class Generators:
     def __init__(self, holdings: Sequence[Held]) -> None:
         own = list(_shared_by_the_process())
         candidates = [*own, *(held for held in holdings if all(held.value is not each.value for each in own))]
+        # Code that skips to each sample's own part of one stream leaves states that follow the first, as draws do.
+        self._skips = any(type(x.value) is FunctionType and "advance" in x.value.__code__.co_names for x in holdings)
         self._trails: list[tuple[Held, list[State], bool]] = []
         for place, held in enumerate(candidates):
             if len(self._trails) < MOST_GENERATORS and (state := state_of(held.value)):
@@ -131,5 +134,6 @@ class Generators:
             trail += filter(None, [state_of(held.value)])
             digests = tuple(state.digest for state in trail)
             if len(set(digests)) > 2:
-                used.append(GeneratorUse(held.path[-MOST_NAME:], epoch, digests, _follows(*trail[:2]), is_global))
+                unseeded = not (self._skips and trail[0].kind == "pcg") and _follows(*trail[:2])
+                used.append(GeneratorUse(held.path[-MOST_NAME:], epoch, digests, unseeded, is_global))
         return used
