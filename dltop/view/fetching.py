@@ -83,7 +83,8 @@ def stages(
 ) -> list[Line]:
     """Where no stage is known, as in an old recording, the hot lines stand in for them."""
     known, whole_run = stages_of(loader, whole_run)
-    batch_ms = None if whole_run else _batch_ms(loader)
+    # A stalled fetch is in the shares and not in the time of finished batches, so their product would mean nothing.
+    batch_ms = None if whole_run or any(worker.stalled for worker in loader.fetchers) else _batch_ms(loader)
     entries = shares.worth_a_row([_stage_entry(stage, batch_ms, loader.estimated) for stage in known])
     entries = entries or _line_entries(hot, loader.estimated)
     if not entries or rows < 2:

@@ -32,7 +32,7 @@ from dltop.snapshot.schema import (
     Trend,
     WholeRun,
 )
-from dltop.view import dashboard, findings, ledger, loaders
+from dltop.view import dashboard, fetching, findings, ledger, loaders
 from dltop.view.dashboard import Choices
 from dltop.view.hot_page import hot_page
 from dltop.view.lines import clipped_path, finish, length_of, plain
@@ -71,6 +71,14 @@ def test_a_crowded_page_fits_at_every_height_and_keeps_the_selected_worker(width
         lines = lines_of(snapshot, width, height, selected=9)
         assert len(lines) <= height and max(map(length_of, lines)) <= width
         assert "▸   9" in plain(lines)
+
+
+def test_stages_get_no_time_from_finished_batches_while_a_fetch_is_stalled():
+    def rows(**facts):
+        return plain(fetching.stages(training(**facts), (), False, 120, 9)[1:])
+
+    stalled = rows(workers=(worker(0), worker(1, state="blocked")))
+    assert " ms " in rows() and " ms " not in stalled and "71%" in stalled
 
 
 def test_a_tall_screen_gives_its_rows_to_stages_and_files_and_few_to_histograms():

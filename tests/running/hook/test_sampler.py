@@ -72,7 +72,7 @@ def test_a_failed_sample_comes_with_its_file(tmp_path):
     run(named(1, "open_file", "error", tmp_path), status=1)
     finding = dltop_json("report")["findings"][0]
     assert (finding["sample"], finding["file"]) == (5, f"{tmp_path}/clip 5.mp4")
-    assert "clip 5.mp4" in dltop("report").stdout
+    assert "clip 5.mp4" in " ".join(dltop("report").stdout.split())
 
 
 @pytest.mark.parametrize(
