@@ -61,6 +61,7 @@ def test_affinity_that_keeps_workers_off_idle_cores(job):
         assert "affinity keeps loading on 1 of" in diagnosed(feed, "cpu-restricted").summary
 
 
+@alone
 def test_a_real_cpu_quota(job):
     with cgroup("cpu", {"cpu.cfs_quota_us": 40_000}, {"cpu.max": "40000 100000"}) as limited:
         child = job("cpu_bound", 2, under=limited)
