@@ -104,10 +104,19 @@ def _timed_out(rank: Rank) -> bool:
     return bool(re.search("timed out|timeout", (rank.ending and rank.ending.message) or "", re.IGNORECASE))
 
 
+def _call_that_timed_out(rank: Rank) -> deadlocks.Call | None:
+    """The exception still tells this when a `finally` or an exit handler has been at work since."""
+    ending = rank.ending
+    return (
+        deadlocks.Call(ending.collective, ending.frame) if ending and ending.collective and _timed_out(rank) else None
+    )
+
+
 def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
     """After a collective's timeout, or a time limit, the cause is whatever the ranks had been waiting for."""
     waited = {rank: rank.pause.still_s for rank in deaths if rank.pause and rank.pause.still_s >= HAD_WAITED_S}
-    waiting = {rank: call for rank in waited if (call := deadlocks.call_of(rank))}
+    calls = {rank: (rank in waited and deadlocks.call_of(rank)) or _call_that_timed_out(rank) for rank in deaths}
+    waiting = {rank: call for rank, call in calls.items() if call}
     absent = [rank for rank in deaths if rank not in waiting]
     raised = any(rank.ending and rank.ending.exception for rank in deaths)
     if not waiting or (raised and not any(map(_timed_out, waiting))):
@@ -115,7 +124,8 @@ def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
     first_at = min(rank.last_seen_at for rank in waiting)
     if any(rank.last_seen_at < first_at - SAME_MOMENT_S for rank in absent):
         return None  # it died first, and the others waited for that reason
-    how_long = units.seconds(max(waited[rank] for rank in waiting))
+    longest_s = max(waited.get(rank, 0) for rank in waiting)
+    how_long = units.seconds(longest_s) if longest_s else "a whole timeout"
     if absent:
         odd = max(absent, key=lambda rank: waited.get(rank, 0))
         others = f"{deadlocks.wait_text(waiting, past=True)} for {how_long}"

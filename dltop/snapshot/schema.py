@@ -265,6 +265,7 @@ class Failure(NamedTuple):
     exit_code: int | None = None
     rss_bytes: int | None = None
     file: str | None = None
+    collective: str | None = None  # the call for other ranks that raised the exception
 
 
 Doubt = Literal["shared limit", "hidden waits", "spinning", "other ranks", "busy host", "drifting step"]

@@ -24,6 +24,13 @@ def clean_up():
         dist.barrier()
 
 
+def flush_logs():
+    with open(os.devnull, "wb") as log:
+        for _ in range(25):
+            log.write(bytes(1 << 20))
+            time.sleep(0.1)
+
+
 def work(rank, fault, store=None):
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -62,4 +69,8 @@ if __name__ == "__main__":
     if sys.argv[2:]:
         torch.multiprocessing.spawn(work, (sys.argv[1], sys.argv[3]), nprocs=2)
     else:
-        work(int(os.environ["RANK"]), sys.argv[1])
+        try:
+            work(int(os.environ["RANK"]), sys.argv[1])
+        finally:
+            if "FLUSH_LOGS" in os.environ:
+                flush_logs()

@@ -37,6 +37,7 @@ SLOWEST_LISTED = 10
 
 
 def failure_of(incident: documents.Incident, now: int, batches: int) -> Failure:
+    stack = frames.from_saved(incident.frames)
     return Failure(
         kind=incident.kind,
         ago_s=max(0, now - incident.at) / 1e9,
@@ -48,10 +49,11 @@ def failure_of(incident: documents.Incident, now: int, batches: int) -> Failure:
         sample_text=incident.sample_text,
         exception=incident.exception,
         message=incident.message,
-        frame=frames.users_frame(frames.from_saved(incident.frames)),
+        frame=frames.users_frame(stack),
         exit_code=incident.exit_code,
         rss_bytes=incident.rss,
         file=incident.file,
+        collective=frames.collective_in(stack),
     )
 
 

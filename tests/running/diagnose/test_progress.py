@@ -250,7 +250,10 @@ def test_the_rank_that_the_others_wait_for_is_named(impatient, spawn, fault, cod
 
 
 @slow
-def test_it_is_still_named_after_a_timeout_has_ended_the_job(spawn):
+@pytest.mark.parametrize("tidies_up", [False, True])
+def test_it_is_still_named_after_a_timeout_has_ended_the_job(spawn, monkeypatch, tidies_up):
+    if tidies_up:
+        monkeypatch.setenv("FLUSH_LOGS", "1")
     child = torchrun(spawn, "timeout")
     child.popen.wait()
     (finding,) = dltop_json("report")["findings"]
