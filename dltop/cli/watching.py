@@ -98,12 +98,14 @@ def watch(options: Namespace) -> int:
 def dump(options: Namespace) -> int:
     from dltop.view.stacks import stacks
 
+    if options.unmasked and not options.locals:
+        options.usage_error("--unmasked goes with --locals")
     remote = options.host or options.slurm
     with closing(
         sources.running_job(options, True) if remote else sources.any_run(options, prefer_running=True)
     ) as feed:
         settled(feed, patient=False)
-        scope = Scope("process" if options.only else "all", pid=options.only, with_locals=options.locals)
+        scope = Scope("process" if options.only else "all", "", options.only, options.locals, options.unmasked)
         processes = feed.dump(scope, options.native)
     if not processes:
         raise DltopError(

@@ -58,7 +58,9 @@ def processes_of(rank: Rank, recorded: RecordedRank | None) -> list[Wanted]:
     return found
 
 
-def take_all(wanted: Sequence[Wanted], native: bool, with_locals: bool = False) -> list[ProcessDump]:
+def take_all(
+    wanted: Sequence[Wanted], native: bool, with_locals: bool = False, unmasked: bool = False
+) -> list[ProcessDump]:
     """Blocks for as long as py-spy runs."""
     with ThreadPoolExecutor(PARALLEL_DUMPS) as pool:
         taken = list(pool.map(lambda process: _take(process, native, with_locals), wanted))

@@ -29,7 +29,8 @@ class Scope(NamedTuple):
     kind: Literal["all", "stalled", "process"] = "all"
     host: str = ""
     pid: int | None = None
-    with_locals: bool = False  # they may hold secrets, so they are only ever printed
+    with_locals: bool = False
+    unmasked: bool = False  # the locals may then hold secrets, so they are only ever printed
 
     def holds(self, dump: ProcessDump) -> bool:
         if self.kind == "process":

@@ -104,7 +104,7 @@ class LocalFeed(Feed):
         recorded = self.job.recorded()
         processes = [p for rank in self.latest.ranks for p in dumps.processes_of(rank, recorded.get(rank.pid))]
         wanted = [process for process in processes if scope.holds(process.blank)]
-        return dumps.take_all(wanted, native, scope.with_locals)
+        return dumps.take_all(wanted, native, scope.with_locals, scope.unmasked)
 
     def tune(self, rank: Rank, loader: str | None, workers: Sequence[int] = (), prefetch: Sequence[int] = ()) -> Tuning:
         chosen = rank.chief_loader if loader is None else next((x for x in rank.loaders if x.name == loader), None)

@@ -72,7 +72,7 @@ class RemoteFeed(Feed):
         def of_host(link: Link) -> list[ProcessDump]:
             host = link.transport.host
             only = ["--only", str(scope.pid)] if scope.kind == "process" else []
-            depth = ["--native"] * native + ["--locals"] * scope.with_locals
+            depth = ["--native"] * native + ["--locals"] * scope.with_locals + ["--unmasked"] * scope.unmasked
             arguments = ["dump", "--json", *only, *depth, *self._options, *link.transport.selector]
             try:
                 found = [dump._replace(host=host) for dump in ask(link.transport, Dumps, arguments).processes]
