@@ -26,9 +26,16 @@ class _AddUp(argparse.Action):
         setattr(options, self.dest, tuple(dict.fromkeys((*(getattr(options, self.dest) or ()), *items))))
 
 
+def _patience(parser: ArgumentParser) -> None:
+    parser.add_argument("--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long")
+    parser.add_argument(
+        "--hung-after", type=values.seconds_or_zero, metavar="S", help="call a stall hung after this long (5m)"
+    )
+
+
 def _job(parser: ArgumentParser, remote: bool = True, file: bool = False) -> None:
     parser.add_argument("-p", "--pid", type=values.pid, help="a launcher, rank or worker; default: your only job")
-    parser.add_argument("--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long")
+    _patience(parser)
     parser.add_argument("--in-slurm-job", help=argparse.SUPPRESS)
     parser.set_defaults(host=None, slurm=None, file=None)
     if file:
@@ -101,13 +108,13 @@ def _guard(parser: ArgumentParser) -> None:
     _job(parser)
     _alerts(parser)
     _ascii(parser)
-    parser.add_argument("--beside", type=float, help=argparse.SUPPRESS)  # when `dltop run` started it
+    parser.add_argument("--beside", action="store_true", help=argparse.SUPPRESS)  # `dltop run` has started it
 
 
 def _run(parser: ArgumentParser) -> None:
-    parser.add_argument("--guard", action="store_true", help="start `dltop guard` beside it, writing to its stderr")
+    parser.add_argument("--guard", action="store_true", help="stay as its parent, with a `dltop guard` on its stderr")
     _alerts(parser)
-    parser.add_argument("--stall-after", type=values.seconds, metavar="S", help="call a worker stalled after this long")
+    _patience(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="[--] COMMAND...")
 
 

@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,20 +19,27 @@ from dltop.collect.jobs import left_behind
 from dltop.collect.jobs.discovery import NoPythonError
 from dltop.collect.jobs.trials import FailedTrials
 from dltop.diagnose.causes import STATE_OF
+from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
 from dltop.export.data import snapshot_line
-from dltop.feed.alerts import STOPPED, Alerts, Event
+from dltop.feed.alerts import Alerts, Event
 from dltop.feed.base import LOOK_EVERY_S, Feed, Scope, paced
 from dltop.feed.local import LocalFeed
-from dltop.snapshot import units
-from dltop.snapshot.schema import Finding, ProcessDump, Snapshot
+from dltop.keeper.serving import OUTLIVED
+from dltop.probes import procfs
+from dltop.probes.exit_code import ExitWatch
+from dltop.record.signals import is_by
+from dltop.snapshot import frames, units
+from dltop.snapshot.schema import HALTED, Failure, Finding, ProcessDump, Rank, Snapshot, ThreadStack
 from dltop.view.lines import Line, plain
 from dltop.view.stacks import stacks
 from dltop.view.verdict import sentences, verdict
 
-DEFAULT_ALARMS = frozenset(STOPPED)
+DEFAULT_ALARMS = frozenset(("hung", "crashed"))
 WIDTH = 110
-LOG_WAIT_S, LAST_COMMAND_WAIT_S, NO_HOST_FOR_S = 2.0, 10.0, 600.0
+LOG_WAIT_S, LAST_COMMAND_WAIT_S, NO_HOST_FOR_S = 2.0, 60.0, 600.0
+RETRY_AFTER_S = (2.0, 5.0, 15.0)
+NOT_RUN = (126, 127)  # the shell could not start it, so another try would do no better
 OUTPUT_KEPT = 1000
 
 
@@ -61,26 +67,33 @@ class Log:
 
 
 def _run_command(command: str, snapshot: Snapshot, event: Event, log: Log) -> None:
-    """Its input and output are files, so it can neither block the guard nor hold the job's own output open."""
     blamed = event.finding.pid if event.finding else None
     facts = {
         "DLTOP_STATE": event.finding.state if event.finding else event.state,
         "DLTOP_CODE": event.finding.code if event.finding else "",
         "DLTOP_PID": str(blamed or next((rank.pid for rank in snapshot.ranks), "")),
     }
-    try:
-        with tempfile.TemporaryFile() as line, tempfile.TemporaryFile() as output:
-            line.write(snapshot_line(snapshot, with_history=False).encode())
-            line.seek(0)
-            status = subprocess.call(
-                command, shell=True, stdin=line, stdout=output, stderr=output, env=os.environ | facts
-            )
-            output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_KEPT))
-            said = output.read().decode(errors="replace").splitlines()
-    except OSError as error:
-        log.say(f"the command could not be run: {error.strerror}")
-    else:
-        log.say(f"the command {units.exit_cause(status)}", *([("  " + text, "")] for text in said))
+    for pause_s in (*RETRY_AFTER_S, None):
+        try:
+            status, said = _call(command, snapshot_line(snapshot, with_history=False), facts)
+        except OSError as error:
+            status, said = 1, [f"it could not be run: {error.strerror}"]
+        again = pause_s is not None and status not in (0, *NOT_RUN)
+        outcome = units.exit_cause(status) + f"; trying again in {units.span(pause_s)}" * again
+        log.say(f"the command {outcome}", *([("  " + text, "")] for text in said))
+        if not again:
+            return
+        time.sleep(pause_s or 0)
+
+
+def _call(command: str, given: str, facts: dict[str, str]) -> tuple[int, list[str]]:
+    """Its input and output are files, so it can neither block the guard nor hold the job's own output open."""
+    with tempfile.TemporaryFile() as line, tempfile.TemporaryFile() as output:
+        line.write(given.encode())
+        line.seek(0)
+        status = subprocess.call(command, shell=True, stdin=line, stdout=output, stderr=output, env=os.environ | facts)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_KEPT))
+        return status, output.read().decode(errors="replace").splitlines()
 
 
 def _relevant_stacks(feed: Feed, snapshot: Snapshot, finding: Finding | None) -> list[ProcessDump]:
@@ -91,11 +104,21 @@ def _relevant_stacks(feed: Feed, snapshot: Snapshot, finding: Finding | None) ->
     workers = (w for rank in ranks[:1] for x in rank.loaders if x.name == finding.loader for w in x.workers)
     named = [w.pid for w in workers if w.id == finding.worker and (w.id is not None or w.stalled)][:1]
     wanted = [(ranks[0].host, pid) for pid in named]
-    wanted += [(rank.host, rank.pid) for rank in ranks[: 2 if finding.state == "hung" and not named else 1]]
+    wanted += [(rank.host, rank.pid) for rank in ranks[: 2 if finding.state in HALTED and not named else 1]]
     with suppress(DltopError):
         dumps = [dump for host, pid in dict.fromkeys(wanted) if pid for dump in feed.dump(Scope("process", host, pid))]
-        return [dump for dump in dumps if dump.threads or finding.state == "hung"]
+        return [_without_idle_threads(dump, finding) for dump in dumps if dump.threads or finding.state in HALTED]
     return []
+
+
+def _without_idle_threads(dump: ProcessDump, finding: Finding) -> ProcessDump:
+    """The thread that trains or fetches stays, as does the one at the finding's line, and any that is running."""
+
+    def tells(thread: ThreadStack) -> bool:
+        blamed = finding.frame is not None and any(frame[:2] == finding.frame[:2] for frame in thread.frames)
+        return blamed or thread.name == "MainThread" or frames.is_worker(thread.frames) or thread.idle is False
+
+    return dump._replace(threads=tuple(filter(tells, dump.threads)) or dump.threads[:1])
 
 
 def _led_by(event: Event, snapshot: Snapshot) -> Snapshot:
@@ -109,6 +132,8 @@ class Guard:
     def __init__(self, options: Namespace, log: Log) -> None:
         self._command, self._log = options.exec, log
         self._alerts = Alerts(options.on or DEFAULT_ALARMS, options.after or 0.0)
+        self._stalls = Alerts(() if "stalled" in (options.on or ()) else HALTED, 0.0)  # these are only logged
+        self.saw_a_crash = False
         self._commands: list[threading.Thread] = []
         self._lost: set[str] = set()
         self._heard_at = time.monotonic()
@@ -119,7 +144,20 @@ class Guard:
         if not self._said_unhooked and any(x.estimated for rank in snapshot.ranks for x in rank.loaders):
             self._said_unhooked = True
             self._log.say("the job has no hook, so a crash may look like any other end: start it with `dltop run`")
-        self._act(feed, snapshot, self._alerts.see(snapshot, time.monotonic()))
+        events = self._alerts.see(snapshot, time.monotonic())
+        for event in () if events else self._stalls.see(snapshot, time.monotonic()):
+            if event.kind == "alert" and event.state == "stalled":
+                self._log.say("stalled, which may pass", *verdict(_led_by(event, snapshot), None, WIDTH, None))
+            elif event.kind == "recovered" and event.state == "stalled":
+                self._log.say(f"the stall is over, {units.span(event.lasted_s)} later")
+        self._act(feed, snapshot, events)
+
+    def see_failure(self, process: procfs.Stat, exit_code: int) -> None:
+        """For a command that has failed with nothing on record to say why, such as a script before its Python."""
+        ending = Failure("died", 0, exit_code=exit_code)
+        rank = Rank(0, process.pid, False, status="died", host=os.uname().nodename, command=process.name, ending=ending)
+        snapshot = diagnose(Snapshot(ranks=(rank,), time=time.time(), ended=True))
+        self._act(None, snapshot, self._alerts.raised(snapshot, time.monotonic()))
 
     def see_trials(self, paths: Iterable[str]) -> None:
         """A trial may begin and fail between two looks at the processes."""
@@ -128,7 +166,8 @@ class Guard:
                 snapshot = feed.snapshot()
                 self._act(feed, snapshot, self._alerts.raised(snapshot, time.monotonic()))
 
-    def _act(self, feed: Feed, snapshot: Snapshot, events: Iterable[Event]) -> None:
+    def _act(self, feed: Feed | None, snapshot: Snapshot, events: Iterable[Event]) -> None:
+        self.saw_a_crash |= snapshot.state == "crashed"
         for event in events:
             if event.kind == "alert":
                 self._alert(feed, snapshot, event)
@@ -139,8 +178,8 @@ class Guard:
             else:
                 self._log.say(f"recovered: the job was {event.state} for {units.span(event.lasted_s)}")
 
-    def _alert(self, feed: Feed, snapshot: Snapshot, event: Event) -> None:
-        dumps = _relevant_stacks(feed, snapshot, event.finding)  # first, since the command may end the job
+    def _alert(self, feed: Feed | None, snapshot: Snapshot, event: Event) -> None:
+        dumps = feed and _relevant_stacks(feed, snapshot, event.finding)  # first, since the command may end the job
         snapshot = _led_by(event, snapshot)
         lines = verdict(snapshot, None, WIDTH, None)
         code = f" ({event.finding.code})" if event.finding and event.finding.code != event.state else ""
@@ -172,11 +211,11 @@ class Guard:
             self._log.say("the command is still running, and is left to go on")
 
 
-def _local_feeds(options: Namespace) -> Iterator[LocalFeed]:
+def _local_feeds(options: Namespace, was_there: bool) -> Iterator[LocalFeed]:
     """A script may take long to start its Python, and a job may have ended before the guard looks."""
     while left_behind.is_alive(options.pid):
         try:
-            yield LocalFeed(LiveJob(options.pid), options.stall_after)
+            yield LocalFeed(LiveJob(options.pid), sources.patience(options))
             return
         except NoPythonError:
             time.sleep(LOOK_EVERY_S)
@@ -184,26 +223,24 @@ def _local_feeds(options: Namespace) -> Iterator[LocalFeed]:
             time.sleep(LOOK_EVERY_S)  # a process cannot be looked into while it dies
             if left_behind.is_alive(options.pid):
                 raise
-    since = options.beside or 0
     try:
-        feed = LocalFeed(open_job(left_behind.latest(options.pid)), options.stall_after)
+        yield LocalFeed(open_job(left_behind.latest(options.pid)), sources.patience(options))
     except DltopError:
-        if not options.beside:
+        if not was_there:
             raise
-    else:
-        if feed.snapshot().time >= since:  # and so not of an earlier process with this PID
-            yield feed
 
 
 def guard(options: Namespace) -> int:
     if options.beside:
-        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job
-            signal.signal(number, signal.SIG_IGN)
-    log = Log((sys.stderr if options.beside else sys.stdout).fileno(), console.ascii_only(options))
-    watcher, alarms = Guard(options, log), options.on or DEFAULT_ALARMS
+        for number in OUTLIVED:  # these are for the job, and the guard ends with that
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    log = Log(2 if options.beside else 1, console.ascii_only(options))
+    watcher, alarms, last = Guard(options, log), options.on or DEFAULT_ALARMS, Snapshot(state="gone")
     local = options.pid and not (options.host or options.slurm)
-    trials, last = FailedTrials(options.pid, options.beside or time.time()) if local else None, Snapshot()
-    for feed in _local_feeds(options) if local else [sources.running_job(options, summaries=True)]:
+    process = procfs.stat(options.pid) if local else None
+    trials, ending = process and FailedTrials(process, options.beside), process and ExitWatch(process.pid)
+    for feed in _local_feeds(options, bool(process)) if local else [sources.running_job(options, summaries=True)]:
         with closing(feed):
             if isinstance(feed, LocalFeed) and all(STATE_OF.get(alarm, alarm) != "slow" for alarm in alarms):
                 feed.job.profile_from = PROFILE_NEVER
@@ -211,13 +248,14 @@ def guard(options: Namespace) -> int:
                 log.say(f"watching for {', '.join(sorted(alarms))}")
             for last in paced(feed, LOOK_EVERY_S):
                 watcher.see(feed, last)
-                watcher.see_trials(trials.new(at_once=last.ended) if trials else ())
-    if last.state != "crashed" and all(rank.status == "gone" for rank in last.ranks):
-        log.say(
-            "the job has ended, and how is not known"
-            + ": the hook records from `import torch` on" * bool(options.beside)
-        )
+                watcher.see_trials(trials.new() if trials else ())
+    exit_code = ending.settled(LAST_COMMAND_WAIT_S) if ending else None
+    asked_to_end = any(rank.terminated for rank in last.ranks) or is_by(signal.SIGINT, exit_code)
+    if process and exit_code and not (watcher.saw_a_crash or asked_to_end):
+        watcher.see_failure(process, exit_code)
+    elif last.state == "gone" and exit_code is None:
+        log.say("the job has ended, and how was not seen")
     elif not options.beside:
-        log.say(f"the job has ended: {last.state}")
+        log.say(f"the job has ended: {'finished' if last.state == 'gone' and not exit_code else last.state}")
     watcher.finish(LAST_COMMAND_WAIT_S)
     return 0

@@ -6,49 +6,56 @@ import os
 import shlex
 import signal
 import sys
-import time
 from argparse import Namespace
 
+import dltop
 from dltop.errors import DltopError
 from dltop.hook.launch import BOOT_FOLDER, hooked_environment
+from dltop.keeper import address, starting
 
 
 def run(options: Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         options.usage_error("name the command to run, as in `dltop run -- python train.py`")
-    if options.guard:
-        _start_guard(options)
-    elif options.on or options.exec or options.after is not None or options.stall_after:
-        options.usage_error("--on, --after, --exec and --stall-after are the guard's: add --guard")
-    # Python ignores these two, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    of_guard = {"on": options.on and ",".join(options.on), "after": options.after, "exec": options.exec}
+    of_guard |= {"stall-after": options.stall_after, "hung-after": options.hung_after}
+    flags = [f"--{name}={value}" for name, value in of_guard.items() if value is not None]
+    if flags and not options.guard:
+        options.usage_error(f"{flags[0].partition('=')[0]} is the guard's: add --guard")
+    environment = hooked_environment(_given_environment())
     try:
-        os.execvpe(command[0], command, hooked_environment(_given_environment()))
+        if options.guard and _is_first_on_its_host():
+            from dltop.cli import parent
+
+            # By path, since `-m` would import whatever is named like one of dltop's modules in the job's folder.
+            guard = [sys.executable, os.path.join(BOOT_FOLDER, "dltop_command.py"), "guard", "--beside", *flags]
+            parent.stand_by(command, environment, lambda pid: [*guard, f"--pid={pid}"])
+        _see_to_a_keeper()
+        # Python ignores these two, and the command would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
     except OSError as error:
         raise DltopError(f"cannot run {command[0]}: {error.strerror}{_hint(command[0])}") from None
 
 
-def _start_guard(options: Namespace) -> None:
-    from dltop.cli import console
-    from dltop.hook import detached
+def _see_to_a_keeper() -> None:
+    """Now, since the command may go on to adopt orphans, and would then be left with one that its trials started."""
+    if connection := address.connect():
+        connection.close()
+    elif dltop._wanted():
+        starting.start()
 
-    # Under srun or torchrun, each rank may be started like this. The first one's guard sees all on its host.
+
+def _is_first_on_its_host() -> bool:
+    """Under srun or torchrun, each rank may be started with --guard. The first one's guard sees them all."""
+    from dltop.cli import console
+
     name = "LOCAL_RANK" if os.environ.get("LOCAL_RANK") else "SLURM_LOCALID"
-    if (local_rank := os.environ.get(name) or "0") != "0":
-        if sys.stderr:
-            console.say(f"{name} is {local_rank}, so the guard is left to this host's first rank")
-        return
-    given = {"on": options.on and ",".join(options.on), "after": options.after, "exec": options.exec}
-    given |= {"stall-after": options.stall_after, "pid": os.getpid(), "beside": time.time()}
-    flags = [f"--{name}={value}" for name, value in given.items() if value]
-    # By path, since `-m` would import whatever is named like one of dltop's modules in the job's folder.
-    program = [sys.executable, os.path.join(BOOT_FOLDER, "dltop_command.py")]
-    try:
-        detached.start([*program, "guard", *flags], os.environ, quiet=sys.stderr is None)
-    except OSError as error:
-        raise DltopError(f"cannot start the guard: {error.strerror}") from None
+    if (local_rank := os.environ.get(name) or "0") != "0" and sys.stderr:
+        console.say(f"{name} is {local_rank}, so the guard is left to this host's first rank")
+    return local_rank == "0"
 
 
 def _given_environment() -> dict[str, str]:

@@ -63,7 +63,7 @@ def _list(options: Namespace) -> int:
 
 
 def _of_job(found: Found, options: Namespace) -> Snapshot:
-    with closing(LocalFeed(open_job(found), options.stall_after)) as feed:
+    with closing(LocalFeed(open_job(found), sources.patience(options))) as feed:
         return settled(feed, for_leaks=watching.asks_about_leaks(options))
 
 
@@ -113,4 +113,4 @@ def _of_hosts(options: Namespace) -> Snapshot:
             heard.append((Host(name, "lost", str(answer).removeprefix(f"{name}: "), given_up=True), None))
     if not any(snapshot for _, snapshot in heard):
         raise DltopError("; ".join(f"{host.name}: {host.problem}" for host, _ in heard[:3]))
-    return merging.of_reports(heard)
+    return merging.of_reports(heard, sources.patience(options).hung_after_s)

@@ -11,11 +11,15 @@ from dltop.cli import console, files
 from dltop.collect.job import LiveJob, open_job
 from dltop.collect.jobs import discovery, left_behind
 from dltop.errors import DltopError
-from dltop.feed.base import Feed, settled
+from dltop.feed.base import Feed, Patience, settled
 from dltop.feed.local import LocalFeed
 from dltop.snapshot import units
-from dltop.snapshot.schema import Snapshot
+from dltop.snapshot.schema import HUNG_AFTER_S, Snapshot
 from dltop.view.lines import printable
+
+
+def patience(options: Namespace) -> Patience:
+    return Patience(options.stall_after, HUNG_AFTER_S if options.hung_after is None else options.hung_after)
 
 
 def running_job(options: Namespace, summaries: bool = False) -> Feed:
@@ -28,8 +32,8 @@ def running_job(options: Namespace, summaries: bool = False) -> Feed:
             links = transports.over_ssh(
                 [(host, pid or options.pid) for host, pid in options.host], options.remote_dltop
             )
-        return remote.RemoteFeed(links, options.stall_after, summaries)
-    return LocalFeed(LiveJob(options.pid or _choose(options)), options.stall_after)
+        return remote.RemoteFeed(links, patience(options), summaries)
+    return LocalFeed(LiveJob(options.pid or _choose(options)), patience(options))
 
 
 def any_run(options: Namespace, prefer_running: bool = False) -> LocalFeed:
@@ -39,10 +43,10 @@ def any_run(options: Namespace, prefer_running: bool = False) -> LocalFeed:
         pid = int(options.file)
     elif options.file:
         with files.opened(options.file) as saved:
-            return LocalFeed(open_job(files.job_in(saved)), options.stall_after)
+            return LocalFeed(open_job(files.job_in(saved)), patience(options))
     elif prefer_running and not pid and (options.in_slurm_job or discovery.own_jobs()):
         pid = _choose(options)
-    return LocalFeed(open_job(left_behind.latest(pid)), options.stall_after)
+    return LocalFeed(open_job(left_behind.latest(pid)), patience(options))
 
 
 def _choose(options: Namespace) -> int:

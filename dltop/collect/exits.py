@@ -1,12 +1,14 @@
-"""Finds what a process that has finished its script is waiting for."""
+"""Finds which threads and children a process is waiting for, when it or one of them has ended."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from dltop.collect.jobs.discovery import Member
+from dltop.record.origins import package_of
 from dltop.snapshot import frames
-from dltop.snapshot.schema import Frame, Rank, ThreadStack
+from dltop.snapshot.schema import Failure, Frame, Rank, ThreadStack
 
 NAMES_KEPT = 4
 
@@ -30,3 +32,13 @@ def with_exit_wait(rank: Rank, stack: Sequence[Frame], threads: Sequence[ThreadS
         children = (stat for stat in member.children if not stat.ended)
         names = [f"child process {stat.pid} ({stat.name})" for stat in children]
     return rank._replace(main=main, pause=rank.pause and rank.pause._replace(waits_for=tuple(names[:NAMES_KEPT])))
+
+
+def with_dead_child(rank: Rank, member: Member) -> Rank:
+    """A child that has failed, and that nobody has waited for, still shows its status."""
+    dead = next((stat for stat in member.children if stat.ended and stat.wait_status), None)
+    if not dead or not rank.pause or all(package_of(call.file) != "multiprocessing" for call in rank.main.calls):
+        return rank
+    death = Failure("died", 0, pid=dead.pid, exit_code=os.waitstatus_to_exitcode(dead.wait_status))
+    living = sum(not stat.ended for stat in member.children)
+    return rank._replace(pause=rank.pause._replace(dead_child=death, live_children=living))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from dltop.collect import exits
+from dltop.collect.jobs import runs
 from dltop.collect.jobs.discovery import Member
 from dltop.collect.outside_progress import OutsideProgress, UsualGpu
 from dltop.collect.probing import Probes
@@ -21,8 +22,10 @@ from dltop.collect.series import Rate
 from dltop.collect.stacks.hot_lines import Profiler, Target
 from dltop.collect.unhooked import UnhookedLoader
 from dltop.probes import procfs, waiting
+from dltop.probes.exit_code import ExitWatch
 from dltop.record import folder
 from dltop.record.reader import OtherFormatError, RunFileError, RunReader
+from dltop.record.signals import is_by
 from dltop.snapshot import frames
 from dltop.snapshot.schema import Failure, Ledger, Loader, Memory, Rank, ThreadStack, Worker
 
@@ -30,8 +33,7 @@ MAX_ACTIVITY_PIDS = 16
 PROFILE_ALONE = 0.1  # py-spy's samples are a loader's own if no other is waited for this much
 ACTIVITY_KEPT_S = 15.0
 MAIN_LOOK_CLOSER_S = 4.0
-ALWAYS_BUSY = ("wandb", "gpu_stats")  # monitors, whose work is no sign of the job's
-CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)
+KEEPER_NOTES_WITHIN_S = 0.3
 NO_HOOK_NOTE = (
     "No hook: `import dltop; dltop.instrument()` in the script would add queue fill, "
     "latencies, GPU gaps, exact causes of slowness and a report after a crash."
@@ -52,7 +54,8 @@ class LiveRank:
         self._resources = Resources(self.family, host, probes)
         self._profiler = Profiler(probes, member.stat.pid, self.started_wall)
         self._unhooked = UnhookedLoader(probes)
-        self._progress = OutsideProgress()
+        self._progress = OutsideProgress(member.stat.pid)
+        self._exit = ExitWatch(member.stat.pid)
         self._usual_gpu = UsualGpu()
         self._helpers = Rate(5.0)
         self._activity: list[tuple[float, dict[int, waiting.Activity]]] = []
@@ -64,7 +67,7 @@ class LiveRank:
     def refresh(self, member: Member, at: float) -> None:
         """Take in a newer look at the process tree."""
         self.family.member = member
-        self._helpers.add(at, [sum(stat.cpu_s for stat in member.others if not stat.name.startswith(ALWAYS_BUSY))])
+        self._helpers.add(at, [sum(stat.cpu_s for stat in member.others)])
         if member.run_path and (self.recorded is None or self._exec_replaced(member.run_path)):
             try:
                 reader = RunReader(member.run_path)
@@ -75,22 +78,29 @@ class LiveRank:
             if not procfs.still_runs(member.stat):  # the path names a PID, which may be another's by now
                 reader.close()
                 return
-            self.close()
+            self._close_file()
             self.recorded = RecordedRank(reader)
         elif not member.run_path and self.recorded and self.family.main.alive and not self.recorded.reader.words.ended:
             self.recorded.reader.header.update()
             if time.monotonic_ns() - self.recorded.reader.words.heartbeat > 2e9:  # it became another program
-                self.close()
+                self._close_file()
 
     def _open_what_it_left(self) -> None:
         """A job can make its run file and end between two looks at its descriptors."""
         member = self.family.member
         places = [member.run_folder] if member.run_folder else folder.folders()
-        holder = procfs.stat(member.stat.pid)
-        reused = holder is not None and holder.started_s != member.stat.started_s
-        if not reused and (path := folder.left_by(member.stat.pid, self.started_wall, places)):
+        if run := next((run for run in runs.in_folders(places) if run.is_of(member.stat)), None):
             with suppress(RunFileError):
-                self.recorded = RecordedRank(RunReader(path))
+                self.recorded = RecordedRank(RunReader(run.path))
+
+    def _await_the_keepers_word(self) -> None:
+        """It may have caught an exit status that this process has missed."""
+        until = time.monotonic() + KEEPER_NOTES_WITHIN_S
+        while self.recorded and self._exit.look() is None and time.monotonic() < until:
+            self.recorded.reader.header.update_state()
+            if (words := self.recorded.reader.words).alive_at <= 0 or words.gone_at > 0:
+                return
+            time.sleep(KEEPER_NOTES_WITHIN_S / 10)
 
     def _exec_replaced(self, run_path: str) -> bool:
         try:
@@ -104,6 +114,10 @@ class LiveRank:
         return (self.recorded is None or self.recorded.provisional) and not (self.last and self.last.loaders)
 
     def close(self) -> None:
+        self._exit.close()
+        self._close_file()
+
+    def _close_file(self) -> None:
         if self.recorded:
             self.recorded.reader.close()
             self.recorded = None
@@ -120,8 +134,10 @@ class LiveRank:
         self._ended = not family.main.alive
         if self._ended and self.recorded is None:
             self._open_what_it_left()
+        if self._ended:
+            self._await_the_keepers_word()
         rank = self.recorded.build(None if self._ended else family) if self.recorded else None
-        if rank and self.recorded and self.recorded.about.fault and not self._ended:
+        if rank and self.recorded and self.recorded.about.fault and not self._ended and not rank.ending:
             rank = self._from_outside(now)._replace(notes=rank.notes)
         elif rank is None:
             rank = self._from_outside(now)
@@ -159,10 +175,10 @@ class LiveRank:
         )
 
     def _as_ended(self, rank: Rank, now: float) -> Rank:
-        exit_code = self.family.main.exit_code
-        if exit_code == 0 and rank.ending is None:
-            rank = rank._replace(status="finished")
-        elif exit_code and exit_code not in CTRL_C:
+        exit_code = self._exit.look()
+        if (exit_code == 0 or is_by(signal.SIGINT, exit_code)) and rank.ending is None:
+            rank = rank._replace(status="finished", interrupted=rank.interrupted or exit_code != 0)
+        elif exit_code and not is_by(signal.SIGINT, exit_code):
             ending = (rank.ending or Failure("died", 0))._replace(exit_code=exit_code)
             rank = rank._replace(status="died", ending=ending)
         before = self.last.memory if self.last else Memory()
@@ -268,4 +284,5 @@ class LiveRank:
         if still_s >= LOOK_CLOSER_S:
             main = main._replace(blocked_on=vitals.blocked_on(now - still_s, stack))
         main = frames.located(main, stack)._replace(in_collective=in_collective)
-        return exits.with_exit_wait(rank._replace(main=main), stack, threads, self.family.member)
+        rank = exits.with_dead_child(rank._replace(main=main), self.family.member)
+        return exits.with_exit_wait(rank, stack, threads, self.family.member)

@@ -30,7 +30,7 @@ from dltop.snapshot.schema import Finding, Loader, Rank, State
 
 class Cause(NamedTuple):
     code: str
-    state: State  # `healthy` for advice and warnings
+    state: State  # `healthy` for advice and warnings; `stalled` for what may turn out to be `hung`
     # Its rule is asked about each loader, about each rank, or about all ranks and what was found in them.
     of_loader: Callable[[Rank, Loader], Evidence | None] | None = None
     of_rank: Callable[[Rank], Evidence | None] | None = None
@@ -46,11 +46,11 @@ class Cause(NamedTuple):
         return self.of_loader(rank, loader) if self.of_loader and self.when(rank, loader) else None
 
     def finding(self, evidence: Evidence, rank: Rank, loader: Loader | None = None) -> Finding:
-        summary, fix, worker, sample, frame, for_s, named, _, file = evidence
-        name = blamed.name if (blamed := named or loader) else None
+        summary, fix, worker, sample, frame, for_s, named, _, file, proof, more = evidence
+        name, state = blamed.name if (blamed := named or loader) else None, "hung" if proof else self.state
         return Finding(
-            self.code, rank.rank, name, worker, sample, frame, summary, fix, self.state, rank.pid, rank.host, for_s,
-            file, self.warning,
+            self.code, rank.rank, name, worker, sample, frame, summary, fix, state, rank.pid, rank.host, for_s,
+            file, self.warning, more,
         )  # fmt: skip
 
 
@@ -59,15 +59,16 @@ CAUSES = (
     Cause("worker-died", "crashed", crashes.worker_died),
     Cause("worker-error", "crashed", crashes.worker_error),
     Cause("job-died", "crashed", of_rank=crashes.job_died),
-    Cause("rank-mismatch", "hung", of_job=ranks.rank_mismatch),
-    Cause("worker-stopped", "hung", hangs.worker_stopped),
-    Cause("worker-blocked", "hung", hangs.worker_blocked),
-    Cause("worker-spinning", "hung", hangs.worker_spinning),
-    Cause("batch-lost", "hung", hangs.batch_lost),
-    Cause("empty-epochs", "hung", hangs.empty_epochs),
-    Cause("collective-mismatch", "hung", of_job=deadlocks.collective_mismatch),
-    Cause("main-spinning", "hung", of_rank=stuck.main_spinning, of_job=deadlocks.rank_spinning),
-    Cause("main-stalled", "hung", of_rank=stuck.main_stalled, of_job=deadlocks.rank_stalled),
+    Cause("job-terminated", "finished", of_rank=crashes.job_terminated),
+    Cause("rank-mismatch", "stalled", of_job=ranks.rank_mismatch),
+    Cause("worker-stopped", "stalled", hangs.worker_stopped),
+    Cause("worker-blocked", "stalled", hangs.worker_blocked),
+    Cause("worker-spinning", "stalled", hangs.worker_spinning),
+    Cause("batch-lost", "stalled", hangs.batch_lost),
+    Cause("empty-epochs", "stalled", hangs.empty_epochs),
+    Cause("collective-mismatch", "stalled", of_job=deadlocks.collective_mismatch),
+    Cause("main-spinning", "stalled", of_rank=stuck.main_spinning, of_job=deadlocks.rank_spinning),
+    Cause("main-stalled", "stalled", of_rank=stuck.main_stalled, of_job=deadlocks.rank_stalled),
     Cause("rank-straggler", "slow", of_job=ranks.rank_straggler),
     Cause("ranks-wait-in-turn", "slow", of_job=lockstep.waits_in_turn),
     Cause("iterator-restarted", "slow", restarts.iterator_restarted, when=may_lose_to_restarts),
@@ -99,7 +100,7 @@ CAUSES = (
     Cause("main-leak", "leak", of_rank=memory.main_leak, unless=memory.batches_retained),
     Cause("descriptor-leak", "leak", of_rank=descriptors.descriptor_leak),
     Cause("shm-pressure", "leak", of_rank=memory.shm_pressure, unless=memory.batches_retained),
-    Cause("memory-pressure", "leak", of_rank=memory.memory_pressure, unless=memory.is_growing),
+    Cause("memory-pressure", "leak", of_rank=memory.memory_pressure, unless=memory.is_leaking),
     Cause(
         "duplicate-data",
         "healthy",
@@ -111,6 +112,8 @@ CAUSES = (
     Cause("same-order", "healthy", wrong_data.same_order, when=wrong_data.is_checked, warning=True),
     Cause("same-randomness", "healthy", wrong_data.same_randomness, when=wrong_data.is_checked, warning=True),
     Cause("shared-file-offset", "healthy", wrong_data.shared_file_offset, when=wrong_data.is_checked, warning=True),
+    Cause("errors-skipped", "healthy", crashes.errors_skipped, warning=True),
+    Cause("memory-growing", "healthy", of_rank=memory.memory_growing, unless=memory.is_leaking),
     Cause("step-overhead", "healthy", of_rank=step.step_overhead),
     Cause("too-many-workers", "healthy", waste.too_many_workers, when=waste.is_chief),
     Cause("unpinned-memory", "healthy", waste.unpinned_memory, when=waste.is_chief),

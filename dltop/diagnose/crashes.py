@@ -10,8 +10,8 @@ from dltop.diagnose.memory import STEP_FIX, main_growth
 from dltop.snapshot import units
 from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
 
-# A job that goes on after a failure stays "crashed" for this long.
-DEATH_SHOWN_S, ERROR_SHOWN_S = 60.0, 15.0
+# A job that handles a worker's death has had this long to take its next step.
+RECOVERY_S = 10.0
 WORTH_TELLING_S = 1.0
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
 # Reading the wrong bytes of an open file cannot raise these.
@@ -19,17 +19,21 @@ NOT_FROM_WRONG_BYTES = ("FileNotFoundError", "PermissionError", "ImportError", "
 SHM_FIX = "/dev/shm is full: enlarge it (Docker: --shm-size), or lower num_workers or prefetch_factor."
 
 
-def _current(rank: Rank, loader: Loader, kinds: tuple[str, ...], shown_s: float) -> Failure | None:
+def _went_on(rank: Rank, loader: Loader, failure: Failure) -> bool:
+    """It has ended well, or has taken a step since."""
+    stepped = rank.pause is not None and rank.hooked and rank.pause.for_s < failure.ago_s - 1
+    return bool(failure.batches_since) or stepped or (rank.status == "finished" and rank.hooked)
+
+
+def _uncaught(rank: Rank, loader: Loader, kinds: tuple[str, ...]) -> Failure | None:
+    """While the job runs, it may be handling the exception. A worker's death that it does not get over is a crash."""
     failure = loader.failure
-    if failure is None or failure.kind not in kinds:
+    if failure is None or failure.kind not in kinds or _went_on(rank, loader, failure):
         return None
-    # With no batch since from any loader, nothing says that the job got over it.
-    moved_on = failure.batches_since or any(
-        other.batches and (other.for_s or 0) < failure.ago_s - 1 for other in rank.loaders if other is not loader
-    )
-    if rank.status == "finished" and moved_on:
+    if rank.terminated and failure.ago_s < RECOVERY_S and failure.exit_code == -signal.SIGTERM:
         return None
-    return failure if not moved_on or failure.ago_s < shown_s else None
+    final = failure.kind == "died" and (failure.ago_s >= RECOVERY_S or not rank.hooked)
+    return failure if final or not rank.running or rank.main.phase == "exiting" else None
 
 
 def _death_seen_from_outside(loader: Loader) -> Failure | None:
@@ -40,34 +44,40 @@ def _death_seen_from_outside(loader: Loader) -> Failure | None:
     )  # fmt: skip
 
 
-def _death_advice(rank: Rank, exit_code: int | None, file: str | None = None) -> tuple[str, str]:
-    """The evidence, to follow the summary, and the fix."""
+def _death_advice(rank: Rank, exit_code: int | None, death: Failure | None = None) -> tuple[str, str]:
+    """The evidence, to follow the summary, and the fix. `death` is a worker's."""
     memory = rank.memory
     if memory.oom_kills and exit_code in (None, -signal.SIGKILL):
         evidence = f"; the kernel counted an OOM kill, under a limit of {units.size(memory.limit_bytes)}"
-        return evidence, "Load less at once for this sample, lower num_workers, or raise the memory limit."
+        return evidence, f"Load less at once{' for this sample' * bool(death)}, lower num_workers, or raise the limit."
     if exit_code == -signal.SIGBUS:
         known = memory.shm_total_bytes is not None
         evidence = f"; /dev/shm holds {units.size(memory.shm_total_bytes)}" if known else ""
-        return (evidence, "SIGBUS most often means a full /dev/shm: enlarge it (Docker: --shm-size), or prefetch less.")
+        return evidence, "SIGBUS most often means a full /dev/shm (Docker: --shm-size), or a mapped file that shrank."
     if exit_code == -signal.SIGKILL:
-        return (
-            "",
-            "SIGKILL most often comes from the OOM killer: check `dmesg`, and how much memory this sample needs.",
-        )
+        others = "how much memory this sample needs" if death else "the scheduler's time limit"
+        return "", f"SIGKILL most often comes from the OOM killer: check `dmesg`, and {others}."
     if exit_code in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL):
-        again = " If it crashes again, replace or drop that file." if file else ""
-        return "", f"Native code crashed: load this sample alone under `python -X faulthandler`.{again}"
+        again = " If it crashes again, replace or drop that file." if death and death.file else ""
+        what = "load this sample alone" if death else "run it again"
+        return "", f"Native code crashed: {what} under `python -X faulthandler`.{again}"
+    if exit_code in (-signal.SIGHUP, -signal.SIGPIPE):
+        return "", "Its terminal or its reader went away: run it under tmux or nohup, with its output in a file."
+    if exit_code in (-signal.SIGUSR1, -signal.SIGUSR2, -signal.SIGXCPU):
+        return "", "That is how a scheduler warns of a time limit: handle the signal, and save a checkpoint."
     if exit_code is not None and exit_code > 0:
         return "", "Look at the end of the job's log."
     return "", "Look at the end of the job's log, and at `dmesg` for an OOM kill."
 
 
 def worker_died(rank: Rank, loader: Loader) -> Evidence | None:
-    death = _current(rank, loader, ("died",), DEATH_SHOWN_S) or _death_seen_from_outside(loader)
-    if death is None:
-        return None
-    evidence, fix = _death_advice(rank, death.exit_code, death.file)
+    on_record = loader.failure is not None and loader.failure.kind == "died"
+    death = _uncaught(rank, loader, ("died",)) if on_record else _death_seen_from_outside(loader)
+    return death and _of_death(rank, death)
+
+
+def _of_death(rank: Rank, death: Failure) -> Evidence:
+    evidence, fix = _death_advice(rank, death.exit_code, death)
     name = f"the worker with PID {death.pid}" if death.worker is None else f"worker {death.worker}"
     size = f", last seen at {units.size(death.rss_bytes)} RSS" if death.rss_bytes else ""
     summary = f"{name} {units.exit_cause(death.exit_code)}{doing(death)}{size}{evidence}"
@@ -75,9 +85,24 @@ def worker_died(rank: Rank, loader: Loader) -> Evidence | None:
 
 
 def worker_error(rank: Rank, loader: Loader) -> Evidence | None:
-    error = _current(rank, loader, ("error", "lost", "timeout"), ERROR_SHOWN_S)
-    if error is None:
+    error = _uncaught(rank, loader, ("error", "lost", "timeout"))
+    return error and _of_error(loader, error)
+
+
+def errors_skipped(rank: Rank, loader: Loader) -> Evidence | None:
+    error, count = loader.failure, loader.errors
+    if error is None or not count or error.kind in ("exit", "hook"):
         return None
+    # The latest may be the one that ends the job.
+    if not (caught := count - (not _went_on(rank, loader, error))):
+        return None
+    latest = _of_death(rank, error) if error.kind == "died" else _of_error(loader, error)
+    share = f"{caught / (caught + (loader.batches or 0)):.1%}"
+    summary = f"the loop has skipped {units.plural(caught, 'error')}, {share} of its batches; last, {latest.summary}"
+    return latest._replace(summary=summary, fix="Repair such samples if that share matters: each costs a whole batch.")
+
+
+def _of_error(loader: Loader, error: Failure) -> Evidence:
     name = f"loader {loader.name}" if error.worker is None else f"worker {error.worker}"
     message = (error.message or "").partition("\n")[0]
     shared = wrong_data.shared_file(loader)
@@ -118,6 +143,8 @@ def job_died(rank: Rank) -> Evidence | None:
         return Evidence(summary, fix, frame=ending.frame)
     exit_code = ending.exit_code if ending else None
     cause = units.exit_cause(exit_code) if exit_code else "ended abruptly (a signal, or os._exit)"
+    if exit_code and 128 < exit_code < 128 + signal.SIGSYS + 1 and not rank.hooked:  # as a shell reports its child's
+        exit_code = 128 - exit_code
     evidence, fix = _death_advice(rank, exit_code)
     if exit_code in (None, -signal.SIGKILL) and (trend := main_growth(rank)):
         evidence += f"; its RSS had grown to {units.size(rank.main.rss_bytes)}, lately by {units.size(trend.per_s)}/s"
@@ -132,6 +159,13 @@ def job_died(rank: Rank) -> Evidence | None:
     subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"
     summary = f"the training process {cause} while {subject} was at work{doing(worker)}{_lasting(worker)}{evidence}"
     return Evidence(summary, fix, worker.id, worker.sample, worker.frame, loader=loader, file=worker.file)
+
+
+def job_terminated(rank: Rank) -> Evidence | None:
+    if not rank.terminated:
+        return None
+    done = f" after {units.plural(rank.batches, 'batch')}" * bool(rank.batches)
+    return Evidence(f"the job was ended by SIGTERM{done}", "A scheduler, a sweep or a user asked for that.")
 
 
 def _lasting(worker: Worker) -> str:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dltop.diagnose import progress, stuck
 from dltop.diagnose.evidence import Evidence
 from dltop.snapshot import frames, units
-from dltop.snapshot.schema import Finding, Frame, Rank
+from dltop.snapshot.schema import STOPPED, Finding, Frame, Rank
 
 # With ranks out of sight, one of them may simply be busy. In start-up, it may simply be late.
 UNSEEN_PEERS_S, UNSEEN_AT_START_S = 120.0, 60.0
 SIDES_SHOWN = 3
+# Ranks are read at different moments, so only a collective that has not changed for this long is compared.
+SETTLED_S = 5.0
 Kind = Literal["mismatch", "spinning", "stalled"]
 
 
@@ -32,6 +34,8 @@ class Call(NamedTuple):
 def call_of(rank: Rank) -> Call | None:
     """Under NCCL the stack has often moved on to a later sync, so torch's own record comes first."""
     recorded, main = rank.last_collective, rank.main
+    if recorded and recorded.for_s is not None and recorded.for_s < SETTLED_S and rank.running:
+        return None
     on_stack = frames.collective_in(main.calls) if main.in_collective else None
     if recorded and recorded.pending:
         operation = recorded.operation or on_stack or "a collective"
@@ -52,7 +56,7 @@ def rank_stalled(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence
 
 
 def _of_kind(kind: Kind, ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence | None:
-    explained = any(finding.state in ("hung", "crashed") for finding in findings)
+    explained = any(finding.state in STOPPED for finding in findings)
     found = None if explained else _judge(ranks)
     return found[1] if found and found[0] == kind else None
 
@@ -78,7 +82,9 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
     if finished := [rank for rank in ranks if rank.status == "finished"]:
         summary = f"{names(finished)} ended while {wait_text(waiting)}"
         fix = "Have every rank make the same collective calls before it ends."
-        return _kind(running[0]), Evidence(summary, fix, frame=running[0].main.frame, for_s=for_s, rank=finished[0])
+        return _kind(running[0]), Evidence(
+            summary, fix, frame=running[0].main.frame, for_s=for_s, rank=finished[0], proof=True
+        )
     if evidence := different_calls(waiting):
         return "mismatch", evidence._replace(for_s=for_s)
     call = waiting[running[0]]
@@ -88,9 +94,10 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
         fix = "Check that all ranks have started and can reach MASTER_ADDR; to watch other hosts too, use --host."
     else:
         limit_s = 0 if any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
-        summary = f"every rank waits in {call.text}, and none is missing{stuck.what_is_usual(running[0])}"
+        summary = f"every rank waits in {call.text}, and none is missing"
         fix = "Check that their tensors have the same shapes, and then the links between them (NCCL_DEBUG=INFO)."
-    return (_kind(running[0]), Evidence(summary, fix, frame=call.frame, for_s=for_s)) if for_s >= limit_s else None
+    evidence = Evidence(summary, fix, frame=call.frame, for_s=for_s, more=stuck.what_is_usual(running[0]))
+    return (_kind(running[0]), evidence) if for_s >= limit_s else None
 
 
 def _absent(absent: list[Rank], waiting: dict[Rank, Call], unseen: int, for_s: float) -> tuple[Kind, Evidence] | None:
@@ -140,7 +147,16 @@ def different_calls(waiting: dict[Rank, Call]) -> Evidence | None:
         fix = "Fix that error, and call no collective while handling one: let the rank exit."
     else:
         fix = "Every rank must make the same collective calls in the same order: look for one that only some make."
-    return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd)
+    return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd, proof=_contradict(list(calls.values())))
+
+
+def _contradict(calls: Sequence[Call]) -> bool:
+    """Only within one process group must calls agree, and a send rightly meets a receive."""
+    kinds: dict[object, set[object]] = defaultdict(set)
+    for call in calls:
+        if call.number and call.number[0] is not None and not call.operation.startswith(("send", "recv", "coalesced")):
+            kinds[call.number[0]].add((call.operation, call.number))
+    return any(len(each) > 1 for each in kinds.values())
 
 
 def names(ranks: Sequence[Rank]) -> str:

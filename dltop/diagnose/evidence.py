@@ -19,6 +19,8 @@ class Evidence(NamedTuple):
     loader: Loader | None = None  # for a rule that was given none, and can name one
     rank: Rank | None = None  # the same, for a rule about the whole job
     file: str | None = None  # the sample's
+    proof: bool = False  # of a hang: a fact that waiting cannot change
+    more: str = ""  # further evidence, which the summary has no room for
 
 
 def who(worker: Worker) -> str:

@@ -1,15 +1,25 @@
-"""Tells growth that goes on from growth that ends: start-up, an allocator that warms up, and a cache that fills."""
+"""Tells a leak from growth that may end, such as a replay buffer's, a cache's or an allocator's."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
 from dltop.snapshot import units
-from dltop.snapshot.schema import Loader, Rank, Trend
+from dltop.snapshot.schema import Loader, Period, Rank, Trend
 
 # A leak keeps its pace. An allocator's pools, and a cache that is filled in random order, grow ever more slowly.
 KEEPS_PACE = 0.7
-# Growth that may end with the epoch is left to show whether it does, if that is soon or if little is at stake.
-SHORT_EPOCH_S = 180.0
-SAFE_SHARE, HARMLESS_SHARE = 0.5, 0.05  # of the memory that is free
+EPOCHS = 3
+# Growth is carried forward for no more than this many times as long as it was seen.
+FORESEEN_FACTOR = 10.0
+
+
+class Rise(NamedTuple):
+    bytes: int
+    epochs: int
+    seconds: float
 
 
 def is_steady(trend: Trend | None, span_s: float, growth: float, per_s: float) -> bool:
@@ -23,17 +33,32 @@ def keeps_pace(trend: Trend) -> bool:
     return trend.per_s >= KEEPS_PACE * (trend.earlier_per_s or 0)
 
 
+def through_epochs(history: Sequence[Period], read: Callable[[Period], int | None]) -> Rise | None:
+    """The longest rise that has gone on, at its pace, through the last epochs.
+
+    Each epoch is read at its start, so growth in stairs is as even as any other.
+    """
+    known = [(p.epochs, p.ended_at, size) for p in history if p.epochs and (size := read(p))]
+    # Only what is never given back counts: a step takes and frees far more than a leak adds.
+    kept = reversed(list(accumulate((size for _, _, size in reversed(known)), min)))
+    starts: list[tuple[int, float, int]] = []
+    for (epoch, at, _), size in zip(known, kept, strict=True):
+        starts += [(epoch, at, size)] * (not starts or epoch > starts[-1][0])
+    for first in range(len(starts) - EPOCHS):
+        count = len(starts) - 1 - first
+        marks = [starts[first + count * third // 3] for third in range(4)]
+        early, middle, late = ((b[2] - a[2]) / (b[0] - a[0]) for a, b in pairwise(marks))
+        last_few = starts[-1][2] - starts[-1 - max(1, count // 6)][2]
+        # The first third may hold start-up's own growth, so it sets no pace for the others.
+        even = min(middle, late) >= KEEPS_PACE * max(middle, late) and early >= KEEPS_PACE * late > 0
+        if even and last_few >= KEEPS_PACE * late * max(1, count // 6) and (first or early <= 2 * late):
+            return Rise(marks[3][2] - marks[0][2], marks[3][0] - marks[0][0], marks[3][1] - marks[0][1])
+    return None
+
+
 def room_bytes(rank: Rank) -> int | None:
     limit, used = rank.memory.limit_bytes, rank.memory.used_bytes
     return None if limit is None or used is None else max(0, limit - used)
-
-
-def _epoch_s(loader: Loader) -> float | None:
-    if loader.epoch_left_s is not None and loader.epoch_progress is not None and loader.epoch_progress < 1:
-        return loader.epoch_left_s / (1 - loader.epoch_progress)
-    # The time left is not known between two epochs, nor in the first batches of one.
-    length, batches_per_s = loader.settings.length, loader.run.batches_per_s
-    return length / batches_per_s if length and batches_per_s else None
 
 
 def has_passing_workers(loader: Loader) -> bool:
@@ -41,42 +66,24 @@ def has_passing_workers(loader: Loader) -> bool:
     return loader.inline is None and loader.settings.persistent_workers is False
 
 
-def may_end_with_epoch(loader: Loader, trend: Trend) -> bool:
-    """A cache of the dataset is full after one epoch, so only a rate that was measured after that rules it out."""
-    epoch_s = _epoch_s(loader)
-    if epoch_s is None or loader.epoch is None:
-        return False
-    since_first_s = (loader.epoch - 2 + (loader.epoch_progress or 0)) * epoch_s
-    return has_passing_workers(loader) or since_first_s < trend.span_s / 3
+def known_end_s(loader: Loader | None) -> float | None:
+    """When the growth of whoever runs this loader's dataset would stop: a cache is full after one epoch."""
+    return loader.epoch_left_s if loader and (has_passing_workers(loader) or loader.epoch == 1) else None
 
 
-def can_wait_for_epochs_end(rank: Rank, loader: Loader, bytes_per_s: float) -> bool:
-    """It goes by the whole epoch, not by what is left of it, so that an alarm does not go away as the end nears."""
-    epoch_s, room = _epoch_s(loader), room_bytes(rank)
-    if epoch_s is None or room is None:
-        return False
-    share = SAFE_SHARE if epoch_s <= SHORT_EPOCH_S else HARMLESS_SHARE
-    return bytes_per_s * epoch_s <= share * room
+def runs_out(rank: Rank, loader: Loader | None, span_s: float, bytes_per_s: float) -> bool:
+    room, end_s = room_bytes(rank), known_end_s(loader)
+    return room is not None and room / bytes_per_s <= min(FORESEEN_FACTOR * span_s, end_s or FORESEEN_FACTOR * span_s)
 
 
-def time_left(rank: Rank, bytes_per_s: float) -> str:
+def time_left(rank: Rank, bytes_per_s: float, loader: Loader | None = None) -> str:
     """A phrase for the end of a summary, or nothing."""
-    memory, room = rank.memory, room_bytes(rank)
+    memory, room, end_s = rank.memory, room_bytes(rank), known_end_s(loader)
     if room is None:
         return ""
-    full = f"the {memory.limited_by}'s {units.size(memory.limit_bytes)} is full"
-    return f"; at this rate {full} in {units.seconds(room / bytes_per_s)}"
-
-
-def outlook(rank: Rank, loader: Loader | None, trend: Trend, bytes_per_s: float) -> str:
-    """The same, with what the epochs say about a cache. `loader` is the one whose dataset the process runs."""
-    left = time_left(rank, bytes_per_s)
-    if loader is None or loader.epoch_left_s is None or loader.epoch is None:
-        return left
-    if not may_end_with_epoch(loader, trend):
-        return f"{left}, and it has not stopped by epoch {loader.epoch}"
-    more, room = bytes_per_s * loader.epoch_left_s, room_bytes(rank)
-    if (room is not None and more >= room) or (loader.epoch > 1 and not has_passing_workers(loader)):
-        return left
-    ending = "the workers end" if has_passing_workers(loader) else "a cache of the dataset would stop"
-    return f"; {ending} with this epoch, in {units.seconds(loader.epoch_left_s)} and after {units.size(more)} more"
+    if loader and end_s and bytes_per_s * end_s < room:
+        ending = "the workers end" if has_passing_workers(loader) else "a cache would be full"
+        return f"; {ending} in {units.seconds(end_s)}, after {units.size(bytes_per_s * end_s)} more"
+    return (
+        f"; the {memory.limited_by}'s {units.size(memory.limit_bytes)} is full in {units.seconds(room / bytes_per_s)}"
+    )

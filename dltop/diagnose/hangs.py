@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dltop.diagnose import remedies
 from dltop.diagnose.evidence import Evidence, doing, who
-from dltop.diagnose.progress import HISTORY_FACTOR, spins
+from dltop.diagnose.progress import excused_s, spins
+from dltop.diagnose.stalls import HISTORY_FACTOR
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank, Stall, Worker
 
@@ -14,7 +15,7 @@ LOST_AFTER_S, DROPPED_AFTER_S = 8.0, 2.0
 # A watched source that has yielded nothing yet: while the process rests, and while it computes.
 FIRST_ITEM_S, FIRST_BUSY_ITEM_S = 30.0, 120.0
 INNER_WAIT_S = 2.0  # a DataLoader that has waited this long explains the wait of a watched source around it
-EMPTY_EPOCHS, EMPTY_FOR_S = 3, 10.0
+EMPTY_EPOCHS, EMPTY_FOR_S, EMPTY_EPOCHS_PER_S = 3, 10.0, 2.5
 
 FORK_FIX = (
     "A lock held by another thread at fork stays locked in the worker for ever. Make the lock anew in "
@@ -45,7 +46,8 @@ def worker_stopped(rank: Rank, loader: Loader) -> Evidence | None:
     if not (workers := _stalled(loader, "stopped")):
         return None
     fix = f"Resume it with `kill -CONT {workers[0].pid}`, or detach the debugger."
-    return _about(loader, workers, f"is stopped by a signal or a debugger{doing(workers[0])}", fix)._replace(for_s=None)
+    evidence = _about(loader, workers, f"is stopped by a signal or a debugger{doing(workers[0])}", fix)
+    return evidence._replace(for_s=workers[0].stopped_s)
 
 
 def worker_blocked(rank: Rank, loader: Loader) -> Evidence | None:
@@ -81,11 +83,11 @@ def batch_lost(rank: Rank, loader: Loader) -> Evidence | None:
         message = (lost.message or "").partition("\n")[0]
         summary = f"worker {lost.worker} raised {lost.exception}{doing(lost)} ({message}), which never reached the loop"
         fix = "Its class probably cannot be pickled. Catch it in __getitem__, and skip the sample or raise a plain one."
-        return Evidence(summary, fix, lost.worker, lost.sample, lost.frame, waited_s, file=lost.file)
+        return Evidence(summary, fix, lost.worker, lost.sample, lost.frame, waited_s, file=lost.file, proof=True)
     if lost and lost.kind == "lost" and waited_s >= DROPPED_AFTER_S:
         summary = f"worker {lost.worker} finished a batch that could not be pickled ({lost.exception}: {lost.message})"
         fix = "Return plain tensors and do this work in __getitem__, where errors reach the loop; set timeout= too."
-        return Evidence(summary, fix, worker=lost.worker, frame=lost.frame, for_s=waited_s)
+        return Evidence(summary, fix, worker=lost.worker, frame=lost.frame, for_s=waited_s, proof=True)
     worker = next((w for w in loader.workers if w.id is not None and w.id == loader.queue.undelivered_by), None)
     # The loop may have spent most of its wait on the fetch, so count from when that ended too.
     if worker is None or min(waited_s, worker.for_s or 0) < max(LOST_AFTER_S, loader.stall_after_s or 0):
@@ -102,7 +104,7 @@ def empty_epochs(rank: Rank, loader: Loader) -> Evidence | None:
     count, pause, settings = loader.empty_epochs or 0, rank.pause, loader.settings
     if count < EMPTY_EPOCHS or pause is None or (loader.for_s or 0) > pause.for_s / 2:
         return None
-    if pause.for_s < max(EMPTY_FOR_S, HISTORY_FACTOR * (pause.longest_still_s or 0)):
+    if pause.for_s < max(EMPTY_FOR_S, excused_s(rank)):
         return None
     summary = f"the last {count:,} epochs of {loader.name} have each ended without a batch"
     if settings.kind != "map" and loader.batches:
@@ -114,7 +116,9 @@ def empty_epochs(rank: Rank, loader: Loader) -> Evidence | None:
         fix = "Lower batch_size or set drop_last=False; or see why there are so few samples."
     else:
         fix = "It yields nothing: check the dataset's paths and filters, and that each rank and worker gets a shard."
-    return Evidence(summary, fix, frame=rank.main.frame, for_s=pause.for_s)
+    # A loop that sleeps between its tries may be waiting for files to arrive.
+    proof = count >= EMPTY_EPOCHS_PER_S * pause.for_s
+    return Evidence(summary, fix, frame=rank.main.frame, for_s=pause.for_s, proof=proof)
 
 
 def _source_stalled(rank: Rank, loader: Loader) -> Evidence | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dltop.diagnose import causes, incidents
+from dltop.diagnose import incidents
+from dltop.diagnose.verdict import in_time
 from dltop.snapshot.schema import Finding, PastFinding, Snapshot
 
 KEPT = 50
@@ -27,8 +28,8 @@ def _identity(finding: Finding) -> tuple[object, ...]:
 
 def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[PastFinding, ...]:
     """The episodes so far, oldest first."""
-    episodes = list(earlier or _before_attaching(snapshot))
-    for finding in snapshot.findings[:KEPT]:
+    episodes = list(earlier)
+    for finding in (finding for finding in snapshot.findings[:KEPT] if finding.state != "finished"):
         for position, episode in reversed(list(enumerate(episodes))):
             if _identity(episode.finding) == _identity(finding) and snapshot.time - episode.last_at < SAME_EPISODE_S:
                 episodes[position] = PastFinding(episode.first_at, snapshot.time, finding)
@@ -59,7 +60,7 @@ def with_incidents(
         near = [
             place
             for place, incident in enumerate(recorded)
-            if incident.finding.state == episode.finding.state != "healthy"
+            if incidents.trouble_of(incident) == incidents.trouble_of(episode) != "healthy"
             and incidents.overlap_s(incident, episode) > -LATE_S[incident.finding.state == "slow"]
         ]
         if near:
@@ -72,23 +73,13 @@ def with_incidents(
             listed += [present[0]._replace(first_at=first_at, lost_s=incident.lost_s), *present[1:]]
         elif own or incident.last_at < known_until - incidents.UNRECORDED_S:
             listed.append(_with_best_cause(incident, own))
-    return tuple(sorted(listed, key=lambda episode: episode.first_at))
+    timed = (x._replace(finding=in_time(x.finding, x.lost_s, snapshot.hung_after_s)) for x in listed)
+    return tuple(sorted(timed, key=lambda episode: episode.first_at))
 
 
 def _with_best_cause(incident: PastFinding, seen: Sequence[PastFinding]) -> PastFinding:
     """A viewer has more to go by than the record, but its last figures are from when the spell was fading."""
     named = [episode for episode in seen if episode.finding.code != "input-wait"]
     longest = max(named, key=lambda episode: episode.last_at - episode.first_at, default=incident)
-    return incident if longest.finding.code == incident.finding.code else incident._replace(finding=longest.finding)
-
-
-def _before_attaching(snapshot: Snapshot) -> list[PastFinding]:
-    """The hook keeps each loader's last failure, even one that nobody watched."""
-    episodes = []
-    for rank in snapshot.ranks:
-        for loader in rank.loaders:
-            if failure := loader.failure:
-                as_it_happened = loader._replace(failure=failure._replace(ago_s=0, batches_since=0))
-                for finding in causes.in_loader("crashed", rank._replace(loaders=()), as_it_happened):
-                    episodes.append(PastFinding(snapshot.time - failure.ago_s, snapshot.time - failure.ago_s, finding))
-    return episodes
+    same = (longest.finding.code, longest.finding.state) == (incident.finding.code, incident.finding.state)
+    return incident if same else incident._replace(finding=longest.finding)

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dltop.diagnose import causes, deadlocks, past_causes, progress, slow_spells, stalls
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.slowness import OBSERVED_ENOUGH_S
+from dltop.diagnose.verdict import in_time
 from dltop.snapshot import units
-from dltop.snapshot.schema import STATES, Finding, PastFinding, Rank, Snapshot, Standstill
+from dltop.snapshot.schema import HALTED, STATES, Finding, PastFinding, Rank, Snapshot, Standstill
 
 KEPT = 20
 # The hook writes once a second in a hang, so one that ended in death lasted a little longer than is on record.
 UNRECORDED_S = 1.5
 LAST_PERIOD_S = 5.0  # otherwise, this much of a run's end may be missing
-# A slow fetch that came back must have been twice as long as one that is called stalled while it lasts.
-PASSED_FACTOR = 2.0
 SAME_OVERLAP = 0.5
 _CAUSES = {cause.code: cause for cause in causes.CAUSES}
 
@@ -24,18 +23,27 @@ def reaches_the_end(rank: Rank, at: float) -> bool:
     return bool(rank.history) and at >= rank.history[-1].ended_at - UNRECORDED_S
 
 
-def _is_a_hang(rank: Rank, still: Standstill) -> bool:
+def _is_a_stall(rank: Rank, still: Standstill) -> bool:
+    """By the shortest limits that a viewer could have applied, so that a report forgets none that it named."""
     last = reaches_the_end(rank, still.began_at + still.seconds) and rank.status != "finished"
     if still.loader is None:
-        spins = (still.cpu_fraction or 0) >= stalls.SPINNING_SHARE
-        limit_s = progress.BURNING_S if spins else progress.BLOCKED_S if last else progress.POLLING_S
-        limit_s = max(limit_s, progress.HISTORY_FACTOR * (still.usual_s or 0))
+        spins = (still.cpu_fraction or 0) >= stalls.SPINNING_SHARE and rank.world_size == 1
+        limit_s = max(progress.BURNING_S if spins else progress.BLOCKED_S, stalls.HISTORY_FACTOR * (still.usual_s or 0))
     elif still.usual_s is None:
         limit_s = stalls.FIRST_BUSY_S
     else:
-        limit_s = min(stalls.LONGEST_FACTOR * still.usual_s, stalls.LONGEST_CAP_S)
-        limit_s = max(limit_s, stalls.SHORTEST_STALL_S * (1 if last else PASSED_FACTOR))
+        limit_s = max(stalls.SHORTEST_STALL_S, min(stalls.HISTORY_FACTOR * still.usual_s, stalls.LONGEST_CAP_S))
     return still.seconds + UNRECORDED_S * last >= limit_s
+
+
+def _proven_at_the_end(rank: Rank) -> list[PastFinding]:
+    """A hang with proof may be alerted on, and ended, before it has lasted long enough to count as a stall."""
+    found = causes.in_loaders("stalled", rank) if rank.status in ("died", "gone") else []
+    return [
+        PastFinding(rank.last_seen_at - f.for_s, rank.last_seen_at, f, f.for_s)
+        for f in found
+        if f.state == "hung" and f.for_s
+    ]
 
 
 def _finding(rank: Rank, named: past_causes.Named) -> Finding:
@@ -67,8 +75,11 @@ def _closer_cause(rank: Rank, finding: Finding) -> Finding:
 
 def of_rank(rank: Rank) -> list[PastFinding]:
     longest = {p.standstill.began_at: p.standstill for p in rank.history if p.standstill}  # the last is the longest
-    hangs = [still for still in longest.values() if _is_a_hang(rank, still)]
-    found = [_hang(rank, still) for still in hangs] + _silence(rank)
+    hangs = [still for still in longest.values() if _is_a_stall(rank, still)]
+    found = _proven_at_the_end(rank)
+    # The last sign of work may come to light late, so one stall can be on record with two starts.
+    for incident in [*(_hang(rank, still) for still in reversed(hangs)), *_silence(rank)]:
+        found += [incident] * all(overlap_s(incident, known) <= 0 for known in found)
     unfinished = [still for still in longest.values() if reaches_the_end(rank, still.began_at + still.seconds)]
     losses = slow_spells.losses(rank, list({*hangs, *unfinished}))
     spells = slow_spells.spells(rank, losses)
@@ -86,7 +97,7 @@ def of_rank(rank: Rank) -> list[PastFinding]:
         found.append(PastFinding(first_at, last_at, finding, lost_s))
     if not rank.running and rank.history and rank.run_ledger:
         lost_s = rank.run_ledger.pause * rank.run_ledger.seconds
-        for advice in causes.in_rank("healthy", rank):
+        for advice in (each for each in causes.in_rank("healthy", rank) if each.code == "step-overhead"):
             lost_s = min(lost_s, (rank.step.pause_share or 0) * rank.run_ledger.seconds)
             found.append(PastFinding(rank.history[0].began_at, rank.history[-1].ended_at, advice, lost_s))
     return found
@@ -94,6 +105,11 @@ def of_rank(rank: Rank) -> list[PastFinding]:
 
 def _holds(spell: slow_spells.Spell, worse: slow_spells.Spell) -> bool:
     return spell[0].period.began_at <= worse[0].period.began_at <= spell[-1].period.began_at
+
+
+def trouble_of(incident: PastFinding) -> str:
+    """A stall that turns into a hang is one trouble."""
+    return "stalled" if incident.finding.state in HALTED else incident.finding.state
 
 
 def overlap_s(one: PastFinding, other: PastFinding) -> float:
@@ -108,9 +124,9 @@ def likeness(one: PastFinding, other: PastFinding) -> float:
 
 def _is_the_same(incident: PastFinding, kept: PastFinding) -> bool:
     """A rank that waits for a slow one seems to have a slow step."""
-    if incident.finding.state != kept.finding.state or overlap_s(incident, kept) <= 0:
+    if trouble_of(incident) != trouble_of(kept) or overlap_s(incident, kept) <= 0:
         return False
-    return incident.finding.state == "hung" or not incident.finding.loader or likeness(incident, kept) >= SAME_OVERLAP
+    return incident.finding.state in HALTED or not incident.finding.loader or likeness(incident, kept) >= SAME_OVERLAP
 
 
 def of_job(groups: Sequence[Sequence[PastFinding]], all_seen: bool) -> list[PastFinding]:
@@ -118,9 +134,9 @@ def of_job(groups: Sequence[Sequence[PastFinding]], all_seen: bool) -> list[Past
 
     def stands(incident: PastFinding) -> bool:
         """A rank that stands still outside its loader may be waiting for one that works."""
-        if incident.finding.state != "hung" or incident.finding.loader:
+        if incident.finding.state not in HALTED or incident.finding.loader:
             return True
-        with_it = (any(x.finding.state == "hung" and overlap_s(x, incident) > 0 for x in group) for group in groups)
+        with_it = (any(x.finding.state in HALTED and overlap_s(x, incident) > 0 for x in group) for group in groups)
         return (all_seen or (incident.lost_s or 0) >= deadlocks.UNSEEN_PEERS_S) and all(with_it)
 
     def blame(pair: tuple[int, PastFinding]) -> tuple[bool, bool, float]:
@@ -135,15 +151,17 @@ def of_job(groups: Sequence[Sequence[PastFinding]], all_seen: bool) -> list[Past
     return sorted(costliest, key=lambda incident: incident.first_at)
 
 
-def as_last_copied(snapshot: Snapshot, recorded: Sequence[PastFinding]) -> Snapshot:
-    """Of a job on another host there may be only a copy. What had not ended when that was made is its state."""
-    copied = [rank for rank in snapshot.ranks if rank.status == "lost"]
-    if not copied or snapshot.state != "starting":
-        return snapshot
+def as_last_recorded(snapshot: Snapshot, recorded: Sequence[PastFinding]) -> Snapshot:
+    """What had not ended when a job was last copied is its state. So is a stall that SIGTERM cut short."""
+    copied = [rank for rank in snapshot.ranks if rank.status == "lost" and snapshot.state == "starting"]
+    cut_short = [rank for rank in snapshot.ranks if rank.terminated and snapshot.state == "finished"]
     ongoing = [
-        incident.finding._replace(for_s=incident.last_at - incident.first_at)
+        in_time(incident.finding._replace(for_s=for_s), for_s, snapshot.hung_after_s)
         for incident in recorded
-        if incident.finding.state != "healthy" and any(reaches_the_end(rank, incident.last_at) for rank in copied)
+        if (for_s := incident.last_at - incident.first_at) and incident.finding.state != "healthy"
+        if any(
+            reaches_the_end(rank, incident.last_at) for rank in copied + cut_short * (trouble_of(incident) == "stalled")
+        )
     ]
     ongoing.sort(key=lambda finding: STATES.index(finding.state))
     return snapshot._replace(state=ongoing[0].state, findings=(*ongoing, *snapshot.findings)) if ongoing else snapshot

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.starvation import STARVED_SHARE, hot_frame, seen_enough, top_stage
 from dltop.snapshot import units
-from dltop.snapshot.schema import Finding, Rank
+from dltop.snapshot.schema import STOPPED, Finding, Rank
 
 # With NCCL a rank stops at its next sync, which may come a step or two after the collective.
 LAG_BATCHES = 2
@@ -56,7 +56,7 @@ def with_waits_for_ranks(ranks: Sequence[Rank]) -> tuple[Rank, ...]:
 
 def waits_in_turn(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence | None:
     measured = [r for r in ranks if r.running and r.holdups and r.chief_loader and seen_enough(r.chief_loader)]
-    if len(measured) < 2 or any(f.state in ("crashed", "hung") or (f.state == "slow" and f.loader) for f in findings):
+    if len(measured) < 2 or any(f.state in STOPPED or (f.state == "slow" and f.loader) for f in findings):
         return None
     own = [rank.wait_fraction or 0 for rank in measured]
     # Of the ranks in a host's summary, only the first has its long steps.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from dltop.diagnose import growth
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.growth import is_steady
 from dltop.snapshot import units
-from dltop.snapshot.schema import Loader, Rank, Trend, Worker
+from dltop.snapshot.schema import Loader, Period, Rank, Trend, Worker
 
 MIB = 1 << 20
 # A cache that fills within this time is warm-up. Nothing harmless looks like copying on read, so that needs less.
@@ -18,11 +20,8 @@ MIN_BYTES_PER_S = 32 << 10
 FULL_SHARE, SHM_FULL_SHARE = 0.93, 0.85
 SWAPPED_BYTES, SWAPPING_BYTES_PER_S = 16 * MIB, 256 << 10
 
-STEP_FIX = (
-    "Look for a list or a running sum that keeps something of each step. A tensor keeps its whole graph: "
-    "keep `.item()` or `.detach()` instead."
-)
-DATASET_FIX = "Bound the caches that the dataset fills (functools.lru_cache), and close what each sample opens."
+STEP_FIX = "Look for a list or sum that keeps tensors, and so their graphs: keep `.item()`."
+DATASET_FIX = "Bound the dataset's caches, and close what each sample opens."
 
 
 def _subject(workers: list[Worker]) -> str:
@@ -57,46 +56,86 @@ def copy_on_read(rank: Rank, loader: Loader) -> Evidence | None:
     return Evidence(summary, fix)
 
 
-def _leak(process: Worker, span_s: float, grown: float) -> Trend | None:
+def _steady(process: Worker, span_s: float, grown: float) -> Trend | None:
     trend = process.rss_trend
     return trend if trend and is_steady(trend, span_s, grown, MIN_BYTES_PER_S) and growth.keeps_pace(trend) else None
 
 
-def worker_leak(rank: Rank, loader: Loader) -> Evidence | None:
-    leaks = [(worker, trend) for worker in loader.workers if (trend := _leak(worker, LEAK_SPAN_S, LEAK_GROWTH))]
-    if not leaks:
+def _each_epoch(rank: Rank, subject: str, read: Callable[[Period], int | None], grown: float) -> str | None:
+    rise = growth.through_epochs(rank.history, read)
+    if rise is None or rise.bytes < grown or rise.seconds < LEAK_SPAN_S:
         return None
-    workers, rate = [worker for worker, _ in leaks], sum(trend.per_s for _, trend in leaks)
-    shortest = min((trend for _, trend in leaks), key=lambda trend: trend.span_s)
-    if growth.may_end_with_epoch(loader, shortest) and growth.can_wait_for_epochs_end(rank, loader, rate):
-        return None
-    summary = (
-        f"the RSS of {_subject(workers)} has grown for {units.seconds(shortest.span_s)}, now by {units.size(rate)}/s"
-        f"{growth.outlook(rank, loader, shortest, rate)}"
+    return (
+        f"{subject} has grown through {rise.epochs:,} epochs, by {units.size(rise.bytes / rise.epochs)} in each"
+        f"{growth.time_left(rank, rise.bytes / rise.seconds)}"
     )
-    return Evidence(summary, DATASET_FIX, worker=workers[0].id if len(workers) == 1 else None)
+
+
+def _in_workers(rank: Rank, loader: Loader) -> tuple[Evidence, bool] | None:
+    """With whether memory is about to run out."""
+    found = [(worker, trend) for worker in loader.workers if (trend := _steady(worker, LEAK_SPAN_S, LEAK_GROWTH))]
+    if not found:
+        return None
+    workers, rate = [worker for worker, _ in found], sum(trend.per_s for _, trend in found)
+    span_s = min(trend.span_s for _, trend in found)
+    summary = (
+        f"the memory of {_subject(workers)} has grown for {units.seconds(span_s)}, now by {units.size(rate)}/s"
+        f"{growth.time_left(rank, rate, loader)}"
+    )
+    evidence = Evidence(summary, DATASET_FIX, worker=workers[0].id if len(workers) == 1 else None, loader=loader)
+    return evidence, growth.runs_out(rank, loader, span_s, rate)
+
+
+def worker_leak(rank: Rank, loader: Loader) -> Evidence | None:
+    def size(period: Period) -> int | None:
+        return period.worker_anonymous_bytes if period.fetching and period.fetching.loader == loader.name else None
+
+    if not growth.has_passing_workers(loader) and (summary := _each_epoch(rank, "a worker", size, LEAK_GROWTH)):
+        return Evidence(summary, DATASET_FIX)
+    evidence, runs_out = _in_workers(rank, loader) or (None, False)
+    return evidence if runs_out else None
 
 
 def main_growth(rank: Rank) -> Trend | None:
     """The first steps alone take that much, so the present rate must account for all of it."""
-    trend = _leak(rank.main, MAIN_SPAN_S, MAIN_GROWTH)
+    trend = _steady(rank.main, MAIN_SPAN_S, MAIN_GROWTH)
     return trend if trend and trend.per_s * trend.span_s >= MAIN_GROWTH else None
 
 
-def main_leak(rank: Rank) -> Evidence | None:
+def _fix_for_main(chief: Loader) -> str:
+    return STEP_FIX if chief.workers else f"{STEP_FIX} Bound the dataset's caches too."
+
+
+def _in_main(rank: Rank) -> tuple[Evidence, bool] | None:
     trend, chief = main_growth(rank), rank.chief_loader
     if trend is None or chief is None or not _trained_throughout(rank, trend.span_s):
         return None
     fetching = chief if chief.inline else None  # the dataset, and any cache of it, is then in this process
-    may_be_cache = fetching is not None and growth.may_end_with_epoch(fetching, trend)
-    if may_be_cache and growth.can_wait_for_epochs_end(rank, chief, trend.per_s):
-        return None
-    each = f" ({units.size(trend.per_s / chief.batches_per_s)} a batch)" if chief.batches_per_s else ""
     summary = (
-        f"the RSS of the training process has grown for {units.seconds(trend.span_s)}, "
-        f"now by {units.size(trend.per_s)}/s{each}{growth.outlook(rank, fetching, trend, trend.per_s)}"
+        f"the training process has grown for {units.seconds(trend.span_s)}, "
+        f"now by {units.size(trend.per_s)}/s{growth.time_left(rank, trend.per_s, fetching)}"
     )
-    return Evidence(summary, STEP_FIX if chief.workers else f"{STEP_FIX} If the dataset fills a cache, bound that.")
+    each = f"That is {units.size(trend.per_s / chief.batches_per_s)} a batch." if chief.batches_per_s else ""
+    return Evidence(summary, _fix_for_main(chief), more=each), growth.runs_out(
+        rank, fetching, trend.span_s, trend.per_s
+    )
+
+
+def main_leak(rank: Rank) -> Evidence | None:
+    summary = _each_epoch(rank, "the training process", lambda period: period.anonymous_bytes, MAIN_GROWTH)
+    if summary and rank.chief_loader:
+        return Evidence(summary, _fix_for_main(rank.chief_loader))
+    evidence, runs_out = _in_main(rank) or (None, False)
+    return evidence if runs_out else None
+
+
+def memory_growing(rank: Rank) -> Evidence | None:
+    found = next(filter(None, (_in_main(rank), *(_in_workers(rank, loader) for loader in rank.loaders))), None)
+    return found and found[0]._replace(fix=f"A buffer or a cache will stop. If it is neither: {_lower(found[0].fix)}")
+
+
+def _lower(sentence: str) -> str:
+    return sentence[:1].lower() + sentence[1:]
 
 
 def _trained_throughout(rank: Rank, span_s: float) -> bool:
@@ -159,7 +198,7 @@ def is_swapping(rank: Rank) -> bool:
     return _swapped_bytes(rank) >= SWAPPED_BYTES and rate >= SWAPPING_BYTES_PER_S
 
 
-def is_growing(rank: Rank) -> bool:
+def is_leaking(rank: Rank) -> bool:
     leaks = (rule(rank, loader) for loader in rank.loaders for rule in (worker_leak, copy_on_read))
     return any(leaks) or any(rule(rank) for rule in (main_leak, batches_retained))
 

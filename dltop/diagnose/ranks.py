@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -11,7 +10,7 @@ from statistics import median
 from dltop.diagnose import deadlocks, progress, stuck
 from dltop.diagnose.evidence import Evidence
 from dltop.snapshot import units
-from dltop.snapshot.schema import EpochCount, Failure, Finding, Rank
+from dltop.snapshot.schema import STOPPED, EpochCount, Finding, Rank
 
 MISMATCH_AFTER_S = 10.0
 # A straggler waits at least this many times as much as the middle one of the others.
@@ -20,29 +19,25 @@ HAD_WAITED_S = 4.0
 COUNTS_SHOWN = 8
 # A killed process was last heard from up to a heartbeat earlier, and the clocks of hosts differ.
 SAME_MOMENT_S = 2.0
-TERMINATED = Failure("died", 0, exit_code=-signal.SIGTERM)
 
 
 def _waits_for_peers(rank: Rank) -> bool:
     if rank.status == "finished":
         return True
-    limit_s = max(MISMATCH_AFTER_S, progress.HISTORY_FACTOR * progress.longest_still_s(rank))
-    if not rank.running or rank.main.phase != "outside" or (rank.main.for_s or 0) < limit_s:
-        return False
-    if rank.pause:
-        return progress.still_s(rank) >= limit_s
-    # Under NCCL a rank waits by spinning, in whatever call next needs the GPU.
-    return rank.main.in_collective or progress.still_s(rank) > 0 or bool(rank.gpu and rank.gpu.utilization_percent)
+    limit_s = max(MISMATCH_AFTER_S, progress.excused_s(rank))
+    return rank.running and rank.main.phase == "outside" and progress.still_s(rank) >= limit_s
 
 
 def rank_mismatch(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence | None:
-    loader_to_blame = any(f.loader is not None and f.state in ("hung", "crashed") for f in findings)
+    loader_to_blame = any(f.loader is not None and f.state in STOPPED for f in findings)
     if loader_to_blame or len(ranks) < 2 or not all(map(_waits_for_peers, ranks)):
         return None
-    for_s = min((rank.main.for_s or 0 for rank in ranks if rank.running), default=0)
+    for_s = min((progress.still_s(rank) for rank in ranks if rank.running), default=0)
     # With no stack in a collective, busy GPUs may just as well be evaluating.
     if not any(rank.running and deadlocks.call_of(rank) for rank in ranks) and for_s < deadlocks.UNSEEN_PEERS_S:
         return None
+    # A rank that is in no collective may be saving or evaluating, and one out of sight too.
+    proof = len(ranks) >= ranks[0].world_size and all(deadlocks.call_of(rank) for rank in ranks if rank.running)
     by_epoch: dict[tuple[str, int], dict[int, EpochCount]] = defaultdict(dict)
     for rank in ranks:
         for name, count in ((other.name, count) for other in rank.loaders for count in other.epoch_counts):
@@ -65,7 +60,9 @@ def rank_mismatch(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
                     f"{own.epoch} ({listing}) and wait for each other"
                 )
                 fix = "Give every rank the same number of batches, or wrap the loop in `model.join()`."
-                return Evidence(summary, fix, rank=short, loader=loader, frame=short.main.frame, for_s=for_s)
+                return Evidence(
+                    summary, fix, rank=short, loader=loader, frame=short.main.frame, for_s=for_s, proof=proof
+                )
     return None
 
 
@@ -91,12 +88,10 @@ def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[F
     by_process = {(rank.host, rank.pid): rank for rank in ranks}
     died = {f: by_process[f.host, f.pid or 0] for f in findings if f.code == "job-died"}
     deaths = {rank: finding for finding, rank in died.items() if rank.world_size > 1}
-    kept = [f for f in findings if f not in died or died[f].world_size == 1]
-    if any(rank.status != "died" for rank in ranks):
-        # A helper process may iterate a loader too. That its parent killed it is no crash.
-        kept = [f for f in kept if f not in died or died[f].ending not in (None, TERMINATED)]
+    kept = [f for f in findings if f not in died or (died[f].world_size == 1 and not died[f].terminated)]
     if deaths and not any(f.state == "crashed" and f.code != "job-died" for f in kept):
-        kept.append(_ended_while_hung(deaths) or _first_death(deaths))
+        first = _ended_while_hung(deaths) or _first_death(deaths)
+        kept += [first] * (first.state != "crashed" or not by_process[first.host, first.pid or 0].terminated)
     return kept
 
 
@@ -126,16 +121,24 @@ def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
         return None  # it died first, and the others waited for that reason
     longest_s = max(waited.get(rank, 0) for rank in waiting)
     how_long = units.seconds(longest_s) if longest_s else "a whole timeout"
+    asked_to_end = all(rank.terminated for rank in deaths)
     if absent:
         odd = max(absent, key=lambda rank: waited.get(rank, 0))
         others = f"{deadlocks.wait_text(waiting, past=True)} for {how_long}"
         summary = f"{deaths[odd].summary}{stuck.while_handling(odd)}; {others}"
         why = "ended because this rank never joined" if raised else "was ended before this rank had joined"
         fix = f"The job {why} the collective. Find out why it was so long at this line."
-        return deaths[odd]._replace(summary=summary, fix=fix)
+        found = deaths[odd]._replace(summary=summary, fix=fix)
+        if asked_to_end:  # the wait is the fault, and a short one is how ranks wait for a checkpoint
+            stalled = found._replace(code="main-stalled", state="stalled", for_s=longest_s)
+            return stalled if min(waited.get(odd, 0), longest_s) >= progress.CONFIRMED_S else None
+        return found
     if (evidence := deadlocks.different_calls(waiting)) and evidence.rank:
         summary = f"the job ended after {how_long} in which {evidence.summary.replace(' wait in ', ' waited in ', 1)}"
-        return deaths[evidence.rank]._replace(summary=summary, fix=evidence.fix, frame=evidence.frame)
+        found = deaths[evidence.rank]._replace(summary=summary, fix=evidence.fix, frame=evidence.frame)
+        if asked_to_end:
+            return found._replace(code="collective-mismatch", state="hung", for_s=longest_s) if evidence.proof else None
+        return found
     return None
 
 
@@ -148,7 +151,7 @@ def _lost_a_peer(rank: Rank) -> bool:
 SIGNS_OF_FAILING_FIRST: tuple[Callable[[Rank], object], ...] = (
     lambda rank: not _lost_a_peer(rank),
     lambda rank: rank.ending and rank.ending.exception,
-    lambda rank: rank.ending != TERMINATED,
+    lambda rank: not rank.terminated,
     lambda rank: rank.outlived_by_workers,
 )
 

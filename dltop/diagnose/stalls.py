@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dltop.snapshot.schema import BUSY_PHASES, Loader, Rank, Snapshot, Worker
+from collections.abc import Sequence
+
+from dltop.snapshot.schema import BUSY_PHASES, Loader, Rank, Snapshot, Standstill, Worker
 
 SHORTEST_STALL_S = 5.0
-LONGEST_FACTOR = 3.0
-# One stall that cleared must not blind dltop to the next.
+HISTORY_FACTOR = 3.0
+# Where the place of a long fetch is not known, it must not blind dltop to the next.
 LONGEST_CAP_S = 120.0
 # With nothing to compare with, only a thread that does not run at all is judged soon.
 FIRST_LIFELESS_S, FIRST_BUSY_S = 7.0, 60.0
@@ -23,16 +25,18 @@ SUSPECTS_PER_LOADER = 4
 def marked(snapshot: Snapshot, override_s: float | None = None) -> Snapshot:
     """The snapshot with each loader's threshold, and with the state of each worker that is stalled."""
 
-    def of_loader(loader: Loader) -> Loader:
+    def of_loader(rank: Rank, loader: Loader) -> Loader:
+        stills = (period.standstill for period in rank.history)
+        past = [still for still in stills if still and still.loader == loader.name]
         return loader._replace(
             stall_after_s=override_s or threshold_s(loader),
-            workers=tuple(_judged(worker, loader, override_s) for worker in loader.workers),
-            inline=loader.inline and _judged(loader.inline, loader, override_s),
+            workers=tuple(_judged(worker, loader, past, override_s) for worker in loader.workers),
+            inline=loader.inline and _judged(loader.inline, loader, past, override_s),
         )
 
     def of_rank(rank: Rank) -> Rank:
         main = rank.main._replace(state="stopped") if (rank.main.stopped_s or 0) >= STOPPED_S else rank.main
-        return rank._replace(main=main, loaders=tuple(map(of_loader, rank.loaders)))
+        return rank._replace(main=main, loaders=tuple(of_loader(rank, loader) for loader in rank.loaders))
 
     return snapshot._replace(ranks=tuple(map(of_rank, snapshot.ranks)))
 
@@ -49,14 +53,27 @@ def threshold_s(loader: Loader) -> float | None:
     longest_s = run.longest_wait_s if run.longest_fetch_s is None else run.longest_fetch_s
     if longest_s is None:
         return None
-    # Among few fetches the 99th percentile is the longest one, which would get round the cap.
+    return max(_usual_s(loader), min(HISTORY_FACTOR * longest_s, LONGEST_CAP_S))
+
+
+def _usual_s(loader: Loader) -> float:
+    """Among few fetches the 99th percentile is the longest one, which is no usual one."""
+    run = loader.run
     usual_ms = run.fetch_ms.p99 if sum(run.fetch_histogram.counts) > MANY_FETCHES else run.fetch_ms.p50
-    return max(
-        SHORTEST_STALL_S, min(LONGEST_FACTOR * longest_s, LONGEST_CAP_S), LONGEST_FACTOR * (usual_ms or 0) / 1000
-    )
+    return max(SHORTEST_STALL_S, HISTORY_FACTOR * (usual_ms or 0) / 1000)
 
 
-def _judged(worker: Worker, loader: Loader, override_s: float | None) -> Worker:
+def _threshold_here_s(worker: Worker, loader: Loader, past: Sequence[Standstill]) -> float | None:
+    """A long fetch excuses later ones in the same function, and not everywhere."""
+    longest_s, frame = loader.run.longest_fetch_s, worker.frame
+    ended = [still for still in past if still.frame and longest_s and still.seconds <= longest_s]
+    if frame is None or not worker.epoch_batches or all(2 * still.seconds < (longest_s or 0) for still in ended):
+        return threshold_s(loader)  # where its longest fetch was is not known
+    here = [still.seconds for still in ended if still.frame and still.frame[::2] == frame[::2]]
+    return max(_usual_s(loader), HISTORY_FACTOR * max(here, default=0.0))
+
+
+def _judged(worker: Worker, loader: Loader, past: Sequence[Standstill], override_s: float | None) -> Worker:
     if worker.stopped_s is None:  # its process has ended, or it is a producer that the loop is not waiting for
         return worker
     if worker.stopped_s >= STOPPED_S:
@@ -66,7 +83,7 @@ def _judged(worker: Worker, loader: Loader, override_s: float | None) -> Worker:
         return worker._replace(state="blocked", for_s=worker.quiet_s)
     if worker.phase not in BUSY_PHASES or worker.for_s is None:
         return worker
-    usual_limit_s = threshold_s(loader)
+    usual_limit_s = _threshold_here_s(worker, loader, past)
     lifeless = (worker.quiet_s or 0) >= min(worker.for_s, SHORTEST_STALL_S) - 1 and (worker.cpu_percent or 0) < 5
     if override_s is not None:
         # A limit that suits a sample may be far shorter than a worker's start.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dltop.diagnose import progress, remedies
-from dltop.diagnose.evidence import Evidence
+from dltop.diagnose.evidence import Evidence, doing
 from dltop.snapshot import units
 from dltop.snapshot.schema import Failure, Gpu, Rank
 
@@ -18,7 +18,10 @@ SYNC_FIX = (
 def main_stalled(rank: Rank) -> Evidence | None:
     if rank.main.state == "stopped":
         fix = f"Resume it with `fg` or `kill -CONT {rank.pid}`."
-        return Evidence("the training process is stopped by a signal or a debugger", fix, frame=rank.main.frame)
+        for_s = max(rank.main.stopped_s or 0, rank.pause.for_s if rank.pause and rank.hooked else 0)
+        return Evidence(
+            "the training process is stopped by a signal or a debugger", fix, frame=rank.main.frame, for_s=for_s
+        )
     return describe(rank) if rank.world_size == 1 and is_stuck(rank) and not progress.spins(rank.main) else None
 
 
@@ -31,7 +34,12 @@ def is_stuck(rank: Rank, confirmed: bool = False) -> bool:
     blocked = rank.main.blocked_on
     joins_children = any(call.file.endswith(("/multiprocessing/process.py", "/spawn.py")) for call in rank.main.calls)
     launcher = joins_children or (blocked is not None and blocked.kind == "child")
-    if not rank.loaders and rank.world_size == 1 and rank.main.phase != "exiting" and (launcher or not rank.has_torch):
+    if (
+        not (rank.loaders or rank.steps)
+        and rank.world_size == 1
+        and rank.main.phase != "exiting"
+        and (launcher or not rank.has_torch)
+    ):
         return False
     if rank.world_size == 1 and progress.may_compute(rank):
         return False
@@ -58,6 +66,12 @@ def describe(rank: Rank) -> Evidence:
     if main.phase == "exiting":
         summary, fix = _at_exit(rank)
         return evidence._replace(summary=summary, fix=fix)
+    if rank.pause and (death := rank.pause.dead_child) and not progress.spins(main):
+        summary = f"the training thread waits on another process, and its child {death.pid} {units.exit_cause(death.exit_code)}"
+        fix = "The job's log may say why it ended. Give the wait a timeout, and check that the child is alive."
+        return evidence._replace(
+            summary=summary, fix=fix, proof=not rank.pause.live_children and rank.pause.places == 1
+        )
     subject = "the training thread"
     if loader:
         unfetched = loader.phase == "sampling" or loader.inline is not None
@@ -65,7 +79,7 @@ def describe(rank: Rank) -> Evidence:
         subject = (
             f"next() of {loader.name}" if not unfetched else "the dataset's __iter__" if streams else "the sampler"
         )
-    where = "" if loader else " outside the loader" if rank.loaders else " before its first batch"
+    where = "" if loader else " outside the loader" if rank.loaders else " before its first batch" * (not rank.steps)
     if progress.spins(main):
         one_call = rank.pause is None or (rank.pause.places or 1) == 1
         how = "in one call" if one_call else "over the same few lines"
@@ -82,7 +96,18 @@ def describe(rank: Rank) -> Evidence:
             or remedies.OUTSIDE_THE_LOADER["sleep" if polls else "poll"]
         )
         fix = fix if loader or not rank.loaders else f"The loader is not to blame. {fix}"
-    return evidence._replace(summary=summary + while_handling(rank) + what_is_usual(rank), fix=fix)
+    if any(call.file.endswith(("/pdb.py", "/code.py")) for call in main.calls):
+        summary, fix = f"{subject} waits at a prompt, with no terminal to answer from", "Remove the breakpoint."
+    return evidence._replace(
+        summary=summary + while_handling(rank) + _after_error(rank), fix=fix, more=what_is_usual(rank)
+    )
+
+
+def _after_error(rank: Rank) -> str:
+    """A prefetching thread that dies of its loader's exception leaves the loop waiting."""
+    errors = (x.failure for x in rank.loaders if x.failure and x.failure.exception and not x.failure.batches_since)
+    error = next(errors, None)
+    return f", after its loader raised {error.exception}{doing(error)}" if error and not handled_error(rank) else ""
 
 
 def _at_exit(rank: Rank) -> tuple[str, str]:
@@ -101,10 +126,12 @@ def what_is_usual(rank: Rank) -> str:
     def figures(gpu: Gpu) -> str:
         return f"{gpu.utilization_percent:.0f}%" + ("" if gpu.power_w is None else f" and {gpu.power_w:.0f} W")
 
-    chief, text = rank.chief_loader, ""
+    chief, sentences = rank.chief_loader, []
+    if rank.pause and rank.pause.longest_still_s:
+        sentences.append(f"The longest pause here so far was {units.span(rank.pause.longest_still_s)}.")
     if chief and chief.stage_ms.outside is not None:
-        text = f"; a step usually takes {units.milliseconds(chief.stage_ms.outside)}"
+        sentences.append(f"A step usually takes {units.milliseconds(chief.stage_ms.outside)}.")
     if rank.gpu and rank.gpu.utilization_percent is not None:
-        text += f"; the GPU is at {figures(rank.gpu)}"
-        text += f", against {figures(rank.usual_gpu)} in training" if rank.usual_gpu else ""
-    return text
+        usual = f", against {figures(rank.usual_gpu)} in training" if rank.usual_gpu else ""
+        sentences.append(f"The GPU is at {figures(rank.gpu)}{usual}.")
+    return " ".join(sentences)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 from dltop.diagnose import lockstep, progress, ranks, starvation, together
 from dltop.diagnose.causes import in_loaders, in_rank, warnings_in, with_job_causes
-from dltop.snapshot.schema import STATES, Finding, Rank, Snapshot, State
+from dltop.snapshot.schema import STATES, STOPPED, Finding, Rank, Snapshot, State, Status
 
 HEALTHY_AFTER_S = 2.0
 UNHOOKED_HEALTHY_AFTER_S = 3.0
 SUSPICIOUS_S = 2.0
-PEER_BATCHES = 3
+FEW_STEPS = 3
+STATE_OF_STATUS: dict[Status, State] = {"died": "crashed", "lost": "starting", "finished": "finished", "gone": "gone"}
 
 
 def findings_of(rank: Rank) -> list[Finding]:
@@ -22,18 +23,18 @@ def findings_of(rank: Rank) -> list[Finding]:
 
 def _troubles_of(rank: Rank) -> list[Finding]:
     """A crash explains a hang, and a hang explains slowness, so each hides the next. Leaks are listed beside them."""
-    if rank.status in ("lost", "gone"):
+    if rank.status == "lost":
         return []
-    if not rank.running:
-        return _why_it_ended(rank)
-    if rank.main.state == "stopped":
-        return in_rank("hung", rank)
     leaks = in_loaders("leak", rank) + in_rank("leak", rank)
-    urgent = (
-        in_loaders("crashed", rank) or in_rank("crashed", rank) or in_loaders("hung", rank) or in_rank("hung", rank)
-    )
+    advice = in_rank("healthy", rank) + in_loaders("healthy", rank)
+    growing = [finding for finding in advice if finding.code == "memory-growing"]
+    if not rank.running:
+        return _why_it_ended(rank) + [f for f in leaks if f.code in ("main-leak", "worker-leak")] + growing
+    if rank.main.state == "stopped":
+        return in_rank("stalled", rank)
+    urgent = in_loaders("crashed", rank) or in_loaders("stalled", rank) or in_rank("stalled", rank)
     trouble = (urgent or _why_it_is_slow(rank)) + leaks
-    return trouble or in_rank("healthy", rank) + in_loaders("healthy", rank)
+    return trouble + growing if trouble else advice
 
 
 def _why_it_is_slow(rank: Rank) -> list[Finding]:
@@ -50,17 +51,17 @@ def _why_it_is_slow(rank: Rank) -> list[Finding]:
 
 
 def _why_it_ended(rank: Rank) -> list[Finding]:
-    # A failure that the job went on from is not why it ended.
-    unrecovered = {loader.name for loader in rank.loaders if loader.failure and not loader.failure.batches_since}
-    last = [finding for finding in in_loaders("crashed", rank) if finding.loader in unrecovered]
+    last = in_loaders("crashed", rank)
     raised = rank.ending is not None and rank.ending.exception is not None
     return last if last and raised else last + in_rank("crashed", rank)
 
 
 def _too_early(rank: Rank) -> bool:
     chief = rank.chief_loader
-    if chief is None or progress.is_undecided(rank):
+    if progress.is_undecided(rank):
         return True
+    if chief is None:
+        return rank.steps < FEW_STEPS
     if rank.hooked:
         lost = max(starvation.lost_share(chief), 0 if chief.gpu_idle else rank.wait_fraction or 0)
         starved = lost >= starvation.STARVED_SHARE and not chief.background
@@ -80,14 +81,14 @@ def _too_early(rank: Rank) -> bool:
 def _is_fed_by_a_peer(rank: Rank, peers: list[Rank]) -> bool:
     """Under accelerate's dispatch or tensor parallelism, one rank loads the batches and sends them to the others."""
     loads = rank.batches or any(loader.waiting for loader in rank.loaders)
-    return rank.world_size > 1 and not loads and any(peer.batches >= PEER_BATCHES for peer in peers)
+    return rank.world_size > 1 and not loads and any(peer.batches >= FEW_STEPS for peer in peers)
 
 
 def _state_of(rank: Rank, worst: Mapping[tuple[str, int | None], State], peers: list[Rank]) -> State:
     if own := [worst[process] for process in ((rank.host, rank.pid), ("", None)) if process in worst]:
         return min(own, key=STATES.index)
     if not rank.running:
-        return "crashed" if rank.status == "died" else "starting" if rank.status == "lost" else "finished"
+        return "finished" if rank.terminated else STATE_OF_STATUS[rank.status]
     return "starting" if _too_early(rank) and not _is_fed_by_a_peer(rank, peers) else "healthy"
 
 
@@ -99,6 +100,11 @@ def _each_warning_once(findings: list[Finding]) -> list[Finding]:
     return list(once.values())
 
 
+def in_time(finding: Finding, for_s: float | None, hung_after_s: float) -> Finding:
+    """One minute of an upload and one of a deadlock look the same. Without proof, only time tells them apart."""
+    return finding._replace(state="hung") if finding.state == "stalled" and (for_s or 0) >= hung_after_s else finding
+
+
 def diagnose(snapshot: Snapshot) -> Snapshot:
     """Its stalled workers must be marked already: by `stalls.marked`, here or on the host that they run on."""
     snapshot = snapshot._replace(ranks=lockstep.with_waits_for_ranks(list(map(together.marked, snapshot.ranks))))
@@ -106,18 +112,24 @@ def diagnose(snapshot: Snapshot) -> Snapshot:
     if peers := [rank for rank in snapshot.ranks if rank.world_size > 1]:
         findings = with_job_causes(peers, findings)
     findings = ranks.without_bystanders(snapshot.ranks, findings)
-    if any(finding.state in ("hung", "crashed") for finding in findings):
+    findings = [in_time(finding, finding.for_s, snapshot.hung_after_s) for finding in findings]
+    if any(finding.state in STOPPED for finding in findings):
         findings = [finding for finding in findings if finding.warning or finding.state not in ("slow", "healthy")]
     findings = sorted(_each_warning_once(findings), key=lambda f: (STATES.index(f.state), not f.warning))
-    worst = {(f.host, f.pid): f.state for f in reversed(findings) if f.state != "healthy"}
+    over = {(rank.host, rank.pid) for rank in snapshot.ranks if not rank.running}
+    # A leak that a process has taken with it is still told, but is no longer anybody's state.
+    current = [f for f in findings if f.state != "healthy" and not (f.state == "leak" and (f.host, f.pid) in over)]
+    worst = {(f.host, f.pid): f.state for f in reversed(current)}
     judged = tuple(rank._replace(state=_state_of(rank, worst, peers)) for rank in snapshot.ranks)
     states = {rank.state for rank in judged if rank.running}
     state: State
-    if findings and findings[0].state != "healthy":
-        state = findings[0].state
+    if current:
+        state = current[0].state
     elif snapshot.ended:
-        state = "finished"
+        state = "gone" if any(rank.status == "gone" for rank in judged) else "finished"
     else:
         state = "healthy" if "healthy" in states and "starting" not in states else "starting"
+    if state == "finished":
+        findings = [finding for rank in judged for finding in in_rank("finished", rank)][:1] + findings
     kept = tuple(finding for finding in findings if finding.warning or state != "starting")
     return snapshot._replace(state=state, findings=kept, ranks=judged)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from dltop.diagnose.incidents import reaches_the_end
 from dltop.export.text import loaders_in_full, rank_in_focus, run_summary
 from dltop.snapshot import units
-from dltop.snapshot.schema import Finding, PastFinding, Rank, Snapshot
+from dltop.snapshot.schema import HALTED, Finding, PastFinding, Rank, Snapshot
 from dltop.view import fetching, findings, ledger, loaders, timeline, trials
 from dltop.view.heading import heading
 from dltop.view.lines import Line, rule, wrapped
@@ -38,7 +39,13 @@ def largest_saving(snapshot: Snapshot) -> Saving | None:
         alike[incident.finding.code, incident.finding.frame].append(incident)
     run_s = max((r.run_ledger.seconds + (r.silent_s or 0) for r in snapshot.ranks if r.run_ledger), default=0)
     savings = (Saving(same[-1].finding, sum(x.lost_s or 0 for x in same), len(same), run_s) for same in alike.values())
-    return max(savings, key=lambda saving: saving.lost_s, default=None)
+    # No gain in speed is worth as much as the rest of a run that never went on.
+    last = [x.finding for x in snapshot.earlier for r in snapshot.ranks if _ended_it(x, r)]
+    return max(savings, key=lambda saving: (saving.finding in last, saving.lost_s), default=None)
+
+
+def _ended_it(incident: PastFinding, rank: Rank) -> bool:
+    return incident.finding.state in HALTED and rank.status != "finished" and reaches_the_end(rank, incident.last_at)
 
 
 def incidents_shown(snapshot: Snapshot) -> tuple[str, list[PastFinding]]:

@@ -6,10 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dltop.snapshot.schema import Finding, Rank, Snapshot
+from dltop.snapshot.schema import STOPPED, Finding, Rank, Snapshot
 
-# A hang that ends in a crash is one incident, and so is a crash that leaves the other ranks hanging.
-STOPPED = ("hung", "crashed")
 # A verdict may waver. A job that had stopped has recovered with its next batch; anything else must stay away this long.
 CLEAR_FOR_S = 20.0
 
@@ -25,7 +23,10 @@ Process = tuple[str, int]  # its host and PID
 
 
 class _Key(NamedTuple):
-    """What makes findings one incident. Each trial of a sweep has its own, and the ranks of a job share theirs."""
+    """What makes findings one incident. Each trial of a sweep has its own, and the ranks of a job share theirs.
+
+    A stall that becomes a hang and then a crash is one, and so is a crash that leaves the other ranks hanging.
+    """
 
     trouble: str
     trial: Process | None
@@ -40,7 +41,7 @@ class _Incident:
     seen_at: float
     state: str
     blamed: Process | None = None
-    batches: dict[Process, int] = field(default_factory=dict)
+    steps: dict[Process, int] = field(default_factory=dict)
     alerted: bool = False
 
 
@@ -58,8 +59,8 @@ def _ranks(key: _Key, snapshot: Snapshot) -> dict[Process, Rank]:
     return {(rank.host, rank.pid): rank for rank in snapshot.ranks if key.trial in (None, (rank.host, rank.pid))}
 
 
-def _batches(key: _Key, snapshot: Snapshot) -> dict[Process, int]:
-    return {process: rank.batches for process, rank in _ranks(key, snapshot).items() if rank.running and rank.batches}
+def _steps(key: _Key, snapshot: Snapshot) -> dict[Process, int]:
+    return {process: rank.steps for process, rank in _ranks(key, snapshot).items() if rank.running and rank.steps}
 
 
 class Alerts:
@@ -92,7 +93,7 @@ class Alerts:
             elif incident.alerted and state != incident.state:
                 events.append(Event("changed", state, finding, now - incident.since))
             incident.seen_at, incident.state = now, state
-            incident.blamed, incident.batches = _blamed(finding), _batches(key, snapshot)
+            incident.blamed, incident.steps = _blamed(finding), _steps(key, snapshot)
         return events
 
     def see(self, snapshot: Snapshot, now: float) -> list[Event]:
@@ -117,5 +118,5 @@ def _is_over(key: _Key, incident: _Incident, snapshot: Snapshot, now: float) -> 
         return False
     if key.trouble != "stopped":
         return stayed_away
-    moved = any(batches != incident.batches.get(process) for process, batches in _batches(key, snapshot).items())
+    moved = any(steps != incident.steps.get(process) for process, steps in _steps(key, snapshot).items())
     return (moved and any(rank.hooked for rank in ranks.values())) or (stayed_away and not lost)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from dltop.diagnose import descriptors, memory, progress
 from dltop.errors import DltopError
-from dltop.snapshot.schema import ProcessDump, Rank, Snapshot
+from dltop.snapshot.schema import HUNG_AFTER_S, STOPPED, ProcessDump, Rank, Snapshot
 from dltop.tune.what_if import Tuning
 
 # Rules need a look at least this often, however rarely snapshots are shown.
@@ -21,6 +21,13 @@ SETTLE_EVERY_S = 0.3
 SETTLE_AT_LEAST_S, SETTLE_HOOKED_S, SETTLE_UNHOOKED_S = 0.9, 8.0, progress.BURNING_S + 8
 CORES_KNOWN_S = 1.4
 SETTLE_LEAKS_S = memory.MAIN_SPAN_S + 5
+
+
+class Patience(NamedTuple):
+    """The user's own limits."""
+
+    stall_after_s: float | None = None  # for a worker's sample
+    hung_after_s: float = HUNG_AFTER_S
 
 
 class Scope(NamedTuple):
@@ -107,7 +114,7 @@ def with_cores_known(feed: Feed) -> Snapshot:
 
 
 def _may_leak(snapshot: Snapshot, asked: bool) -> bool:
-    if any(finding.state in ("leak", "hung", "crashed") for finding in snapshot.findings):
+    if any(finding.state in ("leak", *STOPPED) for finding in snapshot.findings):
         return False
     return asked or any(memory.may_retain_batches(rank) or descriptors.may_leak(rank) for rank in snapshot.ranks)
 

@@ -16,7 +16,7 @@ from dltop.diagnose.history import remember, with_incidents
 from dltop.diagnose.starvation import STARVED_SHARE, lost_share, seen_enough
 from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
-from dltop.feed.base import Feed, Scope
+from dltop.feed.base import Feed, Patience, Scope
 from dltop.probes.background import Background
 from dltop.snapshot.schema import Advice, Loader, PastFinding, ProcessDump, Rank, Snapshot
 from dltop.tune import remarks, room, what_if
@@ -26,8 +26,8 @@ ADVICE_EVERY_S, JUDGE_THE_PAST_EVERY_S = 15.0, 4.0
 
 
 class LocalFeed(Feed):
-    def __init__(self, job: LiveJob | EndedJob, stall_after_s: float | None = None) -> None:
-        self.job, self._stall_after_s = job, stall_after_s
+    def __init__(self, job: LiveJob | EndedJob, patience: Patience | None = None) -> None:
+        self.job, self._patience = job, patience or Patience()
         self.latest = Snapshot()
         self._advice: Background[Advice | None] = Background(duty=0.02, burst_s=1.0)
         self._episodes: tuple[PastFinding, ...] = ()
@@ -36,13 +36,13 @@ class LocalFeed(Feed):
         self._known_until = math.inf
 
     def snapshot(self) -> Snapshot:
-        snapshot = stalls.marked(self.job.snapshot(), self._stall_after_s)
+        snapshot = stalls.marked(self.job.snapshot(), self._patience.stall_after_s)
         new_suspects = self.job.look_closer_at(stalls.suspects(snapshot))
         ranks = tuple(self._advised(rank, snapshot.ranks) for rank in snapshot.ranks)
         probing = snapshot.probing or (new_suspects and not snapshot.ended) or self._advice.awaiting_first
-        snapshot = diagnose(snapshot._replace(ranks=ranks, probing=probing))
+        snapshot = diagnose(snapshot._replace(ranks=ranks, probing=probing, hung_after_s=self._patience.hung_after_s))
         recorded = self._recorded(snapshot)
-        snapshot = incidents.as_last_copied(snapshot, recorded)
+        snapshot = incidents.as_last_recorded(snapshot, recorded)
         if (said := _gist(snapshot)) != _gist(self.latest):
             log(said)
         self._episodes = remember(self._episodes, snapshot)

@@ -26,7 +26,7 @@ def named(snapshot: Snapshot, host: str) -> Snapshot:
     return snapshot._replace(ranks=tuple(map(of_rank, snapshot.ranks)), earlier=tuple(recorded), hosts=(own_name,))
 
 
-def together(heard: Sequence[Heard], time: float) -> Snapshot:
+def together(heard: Sequence[Heard], time: float, hung_after_s: float) -> Snapshot:
     """Of snapshots that are `named`."""
     ranks: dict[object, Rank] = {}
     for host, snapshot in heard:
@@ -41,6 +41,7 @@ def together(heard: Sequence[Heard], time: float) -> Snapshot:
             ended=all(host.status == "ended" for host, _ in heard),
             probing=any(snapshot and snapshot.probing for _, snapshot in heard),
             hosts=tuple(host for host, _ in heard),
+            hung_after_s=hung_after_s,
         )
     )
 
@@ -49,11 +50,11 @@ def recorded(heard: Sequence[Heard]) -> list[PastFinding]:
     return incidents.of_job([snapshot.earlier for _, snapshot in heard if snapshot], all_seen=True)
 
 
-def of_reports(heard: Sequence[Heard]) -> Snapshot:
+def of_reports(heard: Sequence[Heard], hung_after_s: float) -> Snapshot:
     heard = [(host, snapshot and named(snapshot, host.name)) for host, snapshot in heard]
     known = [snapshot for _, snapshot in heard if snapshot]
-    job = together(heard, max(snapshot.time for snapshot in known))
+    job = together(heard, max(snapshot.time for snapshot in known), hung_after_s)
     job = diagnose(job._replace(ended=all(snapshot.ended for snapshot in known)))
-    job = incidents.as_last_copied(job, recorded(heard))
+    job = incidents.as_last_recorded(job, recorded(heard))
     trials = sorted((row for snapshot in known for row in snapshot.trials), key=lambda row: row.state != "crashed")
     return job._replace(earlier=with_incidents(remember((), job), recorded(heard), job), trials=tuple(trials))

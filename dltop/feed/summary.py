@@ -8,6 +8,7 @@ from dltop.diagnose import verdict
 from dltop.diagnose.wrong_data import WORKERS_IN_A_SUMMARY
 from dltop.snapshot.schema import (
     BUSY_PHASES,
+    HALTED,
     Cpu,
     DataChecks,
     Finding,
@@ -79,7 +80,7 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
     main, ledger, gpu = rank.main, rank.ledger, rank.gpu
     found = tuple(verdict.findings_of(rank))
     paused = not rank.running or rank.pause is None or rank.pause.for_s >= PAUSED_S or main.state == "stopped"
-    paused = paused or any(finding.state == "hung" for finding in found)  # a worker may hang while batches still come
+    paused = paused or any(finding.state in HALTED for finding in found)  # a worker may hang while batches still come
     blamed = {finding.loader for finding in found if finding.worker is not None}
     loaders = [
         x
@@ -103,13 +104,14 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
         holdups=rank.holdups if with_steps else tuple(h._replace(overrun_s=0.0) for h in waits[:WAITS_SENT]),
         replicas=rank.replicas,
         found=found,
+        optimizer_steps=rank.optimizer_steps,
     )
     if with_steps:
         brief = brief._replace(command=rank.command, uptime_s=rank.uptime_s, run_ledger=rank.run_ledger)
     if not paused:
         return brief
     thread = ("state", "phase", "for_s", "cpu_percent", "runnable_fraction", "quiet_s", "idle_s", "blocked_on", "frame")
-    needed = ("gpu", "usual_gpu", "pause", "last_collective", "helpers_cpu_percent", "longest_quiet_s", "has_torch")
+    needed = ("gpu", "usual_gpu", "pause", "last_collective", "has_torch")
     ended = ("started_at", "uptime_s", "ending", "outlived_by_workers") * (not rank.running)
     return brief._replace(
         main=Worker(None, main.pid, **{name: getattr(main, name) for name in thread})._replace(

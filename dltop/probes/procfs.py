@@ -1,4 +1,4 @@
-"""The cheap files of /proc, for what psutil lacks, and for `bench`'s trials, whose Python may not have psutil."""
+"""The cheap files of /proc, on the standard library alone: the hook and the keeper read them too."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 PAGE = os.sysconf("SC_PAGE_SIZE")
 WORKER_NAME = "pt_data_worker"
+PF_EXITING, FIRST_PID_NAMESPACE = 4, 0xEFFFFFFC  # constants of the kernel
 
 
 def read(path: str, size: int = 4096) -> bytes:
@@ -41,10 +42,15 @@ class Stat(NamedTuple):
     wait_status: int
     reaped_cpu_s: float  # of the children that it has waited for
     rss: int | None = None
+    exiting: bool = False
 
     @property
     def age_s(self) -> float:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started_s
+
+    @property
+    def started_ticks(self) -> int:
+        return round(self.started_s * TICKS_PER_S)
 
     @property
     def ended(self) -> bool:
@@ -67,12 +73,31 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
         int(fields[49]) if len(fields) > 49 else 0,
         (int(fields[13]) + int(fields[14])) / TICKS_PER_S,
         int(fields[21]) * PAGE if len(fields) > 21 else None,
+        bool(int(fields[6]) & PF_EXITING),
     )
 
 
 def still_runs(earlier: Stat) -> bool:
     now = stat(earlier.pid)
     return now is not None and now.started_s == earlier.started_s and not now.ended
+
+
+def lineage(pid: int) -> list[Stat]:
+    """The process and its ancestors, as far as they are visible."""
+    found: list[Stat] = []
+    while process := stat(found[-1].parent if found else pid):
+        found.append(process)
+    return found
+
+
+def pid_space() -> str:
+    """What PIDs here are unique in. A namespace's number is used again, but not with the same first process."""
+    first = stat(1)
+    return f"{link('/proc/self/ns/pid')} {first.started_s if first else 0}"
+
+
+def sees_every_process() -> bool:
+    return link("/proc/self/ns/pid") == f"pid:[{FIRST_PID_NAMESPACE}]"
 
 
 def process_table() -> dict[int, Stat]:
@@ -105,12 +130,6 @@ def schedule(pid: int, thread: int) -> tuple[float, float] | None:
     """Seconds that a thread has run, and has waited for a core."""
     fields = read(f"/proc/{pid}/task/{thread}/schedstat").split()
     return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields and fields[0] != b"0" else None
-
-
-def turns_on_cpu(pid: int) -> int | None:
-    """How often the process's first thread has been run."""
-    fields = read(f"/proc/{pid}/schedstat").split()
-    return int(fields[2]) if len(fields) > 2 and fields[2] != b"0" else None
 
 
 def transferred(pid: int) -> tuple[int, int, int] | None:
@@ -146,3 +165,10 @@ def descriptors(pid: int) -> list[str] | None:
     with suppress(OSError):
         return [f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")]
     return None
+
+
+def close_descriptors(keep: tuple[int, ...] = ()) -> None:
+    """For a process of dltop's own. A pipe that it had inherited would stay open after the job has closed it."""
+    for number in set(map(int, os.listdir("/proc/self/fd"))).difference(keep):
+        with suppress(OSError):
+            os.close(number)

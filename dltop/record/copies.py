@@ -36,12 +36,12 @@ def _refuse_anothers_home(path: str) -> None:
         raise PermissionError(f"{path or 'the home folder'} is not this user's")
 
 
-def write(name: str, content: bytes) -> None:
+def write(place: str, name: str, content: bytes) -> None:
     """A reader finds the last copy or this one, and never a part."""
-    _refuse_anothers_home(place())
+    _refuse_anothers_home(place)
     packer = zlib.compressobj(wbits=GZIP_STREAM)
     packed, part = packer.compress(content) + packer.flush(), name + PART_SUFFIX
-    directory = folder.open_private(place())
+    directory = folder.open_private(place)
     try:
         with open(part, "wb", opener=lambda path, flags: os.open(path, flags, 0o600, dir_fd=directory)) as file:
             file.write(packed)
@@ -54,9 +54,9 @@ def write(name: str, content: bytes) -> None:
         os.close(directory)
 
 
-def prune() -> None:
-    pruning.keep_within(folder.run_files(place()), MOST_FILES, most_bytes())
-    with suppress(OSError), os.scandir(place()) as entries:
+def prune(place: str, most_bytes: int) -> None:
+    pruning.keep_within(folder.run_files(place), MOST_FILES, most_bytes)
+    with suppress(OSError), os.scandir(place) as entries:
         for entry in entries:
             is_ours = entry.name.endswith(PART_SUFFIX) and folder.RUN_NAME.fullmatch(entry.name[: -len(PART_SUFFIX)])
             if is_ours and time.time() - entry.stat().st_mtime > ABANDONED_AFTER_S:

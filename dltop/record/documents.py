@@ -38,6 +38,8 @@ class About(NamedTuple):
     folder: str | None = None  # that it was told to put its run file in
     refusal: str | None = None  # why no folder could be used
     replicas: Replicas | None = None
+    pid_space: str = ""  # two containers may have the same PIDs
+    own_start: int | None = None  # as in `ancestor_starts`
 
 
 class Settings(NamedTuple):

@@ -52,8 +52,16 @@ class SampleKind(IntEnum):
     BATCH = 3  # nothing: the dataset took the indices in the span `indices` all at once
 
 
+class Prompt(IntEnum):
+    """What a thread waits at for its user."""
+
+    NONE = 0
+    CONSOLE = 1  # a debugger or a shell, which reads stdin
+    NOTEBOOK = 2
+
+
 class Witness(IntEnum):
-    """A sign that a job is at work, while no batch reaches its loop."""
+    """A sign that a job is at work, while it takes no step."""
 
     BATCHES = 0
     CODE = 1
@@ -82,11 +90,11 @@ class HeaderWords(NamedTuple):
     provisional: int  # 1 while the process has only imported torch, as a launcher does too
     exit_status: int  # what the process gave to exit(); 0 until then
     thread_id: int  # of the training thread
-    batch_at: int  # when a batch last reached a loop, or else when the file was made
-    still_since: int  # the last sign of work
+    batch_at: int  # of the last step, be it a batch or an optimizer's; or else when the file was made
+    still_since: int  # the last sign of new work. The keeper writes this and the next three
     witness: int  # what that sign was
     places: int  # how many different stacks the training thread has had since then
-    longest_still_ns: int  # among the spells without a sign that the job has come back from
+    longest_still_ns: int  # among the pauses at this place that the job has come back from
     suspended_ns: int
     resumed_at: int
     totals: int
@@ -94,6 +102,15 @@ class HeaderWords(NamedTuple):
     alive_at: int  # when the keeper last saw the process alive
     gone_at: int  # when it saw that the process had ended
     copy_errno: int  # why its last copy failed
+    helped: int  # 1 while a thread or a child that was idle in training is busy
+    exit_code: int  # as the keeper saw it, negative for a signal
+    exit_seen: int  # 1 once it has
+    status_awaited: int  # 1 until `exit_status` is written
+    holds_life: int  # 1 if the span `life` holds a mutex
+    optimizer_steps: int
+    batches: int  # of all loaders
+    collectives_at: int  # when one was last seen to start or complete
+    sightings: int
 
 
 class LoaderWords(NamedTuple):
@@ -265,6 +282,15 @@ class Send(NamedTuple):
     task: int
     pickle_ns: int
     sent: int
+
+
+class Sighting(NamedTuple):
+    """Where a thread was during a pause."""
+
+    at: int
+    thread_id: int
+    place: int  # a hash of its whole stack
+    prompt: int
 
 
 class Footprint(NamedTuple):

@@ -12,7 +12,6 @@ from contextlib import suppress
 SUFFIX, PACKED_SUFFIX = ".dltop", ".gz"
 # Batches need /dev/shm more than dltop does.
 SPARE_BYTES = 16 << 20
-CLOCK_TICK_S = 0.01
 RUN_NAME = re.compile(rf"run-(\d+)-[0-9a-f]{{8}}{re.escape(SUFFIX)}")
 
 
@@ -71,13 +70,6 @@ def run_files(folder: str) -> list[tuple[str, os.stat_result]]:
                     if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
                         found.append((entry.path, status))
     return sorted(found, key=lambda item: item[1].st_mtime_ns, reverse=True)
-
-
-def left_by(pid: int, started_wall: float, places: list[str]) -> str | None:
-    """The run file of the process that had this PID from that time on."""
-    files = (file for place in places for file in run_files(place))
-    ours = (path for path, status in files if pid_of(path) == pid and status.st_mtime >= started_wall - CLOCK_TICK_S)
-    return next(ours, None)
 
 
 def pid_of(path: str) -> int | None:

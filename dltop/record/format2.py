@@ -35,8 +35,12 @@ def _fetch_lane(kind: Kind, fetches_kept: int) -> Section:
 HEADER_SECTION = arrange(
     Kind.HEADER,
     HeaderWords._fields,
-    spans={"about": 1792, "ending": 4096, "stacks": 8192, "collective": 2048, "step": 2048},
-    rings={"totals": (184, fields.Totals._fields), "footprints": (64, fields.Footprint._fields)},
+    spans={"about": 1792, "ending": 4096, "stacks": 8192, "collective": 2048, "step": 2048, "life": 64},
+    rings={
+        "totals": (184, fields.Totals._fields),
+        "footprints": (64, fields.Footprint._fields),
+        "sightings": (400, fields.Sighting._fields),
+    },
 )
 LOADER_LANE = arrange(
     Kind.LOADER,

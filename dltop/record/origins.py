@@ -7,7 +7,7 @@ import re
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
 _STANDARD = re.compile(r"/lib(?:64)?/python3\.\d+t?/([^/.]*)|^<(?:frozen (\w+))?")
-_MACHINERY = re.compile(r"/(torch(?:data)?)/|/(dltop)/(?:hook/|record/|tune/|gc_gate)")
+_MACHINERY = re.compile(r"/(torch(?:data)?)/|/(dltop)/(?:hook/|keeper/|probes/|record/|tune/|gc_gate)")
 
 
 @functools.lru_cache(maxsize=2048)

@@ -95,6 +95,10 @@ class Period(NamedTuple):
     fetching: Fetching | None = None
     lines: tuple[Place, ...] = ()
     standstill: Standstill | None = None  # the longest that reaches into it
+    anonymous: int | None = None  # these three as at its end; the first two as for `rss`
+    worker_anonymous: int | None = None
+    epochs: int | None = None
+    elements: float | None = None  # in the tensors of one batch
 
 
 def largest(places: Iterable[Place]) -> tuple[Place, ...]:
@@ -113,6 +117,11 @@ def _joined_fetching(one: Fetching | None, other: Fetching | None) -> Fetching |
     return Fetching._make((one.loader, other.workers, *sums, largest(one.stages + other.stages)))
 
 
+def _mean_elements(*parts: Period) -> float | None:
+    sized = [(part.elements, part.batches) for part in parts if part.elements and part.batches]
+    return sum(size * count for size, count in sized) / sum(count for _, count in sized) if sized else None
+
+
 def joined(one: Period, later: Period) -> Period:
     standstills = filter(None, (later.standstill, one.standstill))
     return Period(
@@ -125,6 +134,10 @@ def joined(one: Period, later: Period) -> Period:
         _joined_fetching(one.fetching, later.fetching),
         largest(one.lines + later.lines),
         max(standstills, key=lambda each: each.ended - each.began, default=None),
+        later.anonymous,
+        later.worker_anonymous,
+        later.epochs,
+        _mean_elements(one, later),
     )
 
 

@@ -18,8 +18,8 @@ File = tuple[str, os.stat_result]
 def _failed(path: str) -> bool:
     with suppress(RunFileError), closing(RunReader(path, header_only=True)) as reader:
         # A launcher or a helper that was killed leaves a file too, which says nothing.
-        failed = not reader.ended_well and not reader.interrupted
-        return failed and (reader.words.provisional != 1 or bool(reader.words.ended))
+        words = reader.words
+        return (reader.failed or reader.exit_code is None) and (words.provisional != 1 or bool(words.ended))
     return False
 
 

@@ -11,9 +11,10 @@ import zlib
 from dltop.errors import DltopError
 from dltop.record import format1, format2
 from dltop.record.documents import About, Collective, Incident, SavedStacks, StepProfile
-from dltop.record.fields import Footprint, HeaderWords, Kind, Totals
+from dltop.record.fields import UNKNOWN, Footprint, HeaderWords, Kind, Totals
 from dltop.record.lanes import FetchLane, HistoryLane, LoaderLane, SectionReader
 from dltop.record.layout import MAGIC, WORD, Layout
+from dltop.record.signals import is_by
 
 MAX_LANES = 4096  # more than a hook makes, so that a damaged file cannot take long
 MAX_UNPACKED_BYTES, HEADER_BYTES = 256 << 20, 128 << 10
@@ -80,13 +81,31 @@ class RunReader:
         return self.header.words
 
     @property
+    def exit_code(self) -> int | None:
+        """Negative for a signal. None while the process runs, and if its end was not seen."""
+        words = self.words
+        if words.exit_seen > 0 and -signal.NSIG < words.exit_code < 256:
+            return words.exit_code
+        if 0 < words.exit_status < 256:
+            return words.exit_status
+        return 0 if words.status_awaited == 0 or (words.status_awaited == UNKNOWN and words.ended) else None
+
+    @property
     def ended_well(self) -> bool:
-        return bool(self.words.ended) and self.words.exit_status <= 0 and not self.ending.value
+        return self.exit_code == 0 and not self.ending.value
 
     @property
     def interrupted(self) -> bool:
         """By Ctrl-C, which is no failure."""
-        return bool(self.words.ended) and self.words.exit_status == 128 + signal.SIGINT and not self.ending.value
+        return is_by(signal.SIGINT, self.exit_code) and not self.ending.value
+
+    @property
+    def failed(self) -> bool:
+        """It raised, or has a status that is neither success nor a request to end."""
+        ending = self.ending.value
+        exit_code = ending.exit_code if ending else self.exit_code
+        asked_to_end = any(is_by(number, exit_code) for number in (signal.SIGINT, signal.SIGTERM))
+        return bool(ending or exit_code) and not asked_to_end
 
     def close(self) -> None:
         self._file.close()

@@ -92,7 +92,7 @@ class RunFile:
         words[HEADER.pid] = os.getpid()
         words[HEADER.started] = words[HEADER.heartbeat] = time.monotonic_ns()
         words[HEADER.batch_at] = words[HEADER.still_since] = words[HEADER.started]
-        words[HEADER.provisional] = provisional
+        words[HEADER.provisional], words[HEADER.status_awaited] = provisional, True
         words[HEADER.started_wall] = time.time_ns()
         words[HEADER.size] = LANES_OFFSET
         os.pwrite(descriptor, PREAMBLE, 0)  # last, since it is what makes the file readable

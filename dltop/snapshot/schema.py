@@ -4,13 +4,20 @@ None means "not measured". Fields may be added, with a default; none may change 
 """
 
 # No postponed annotations here: NamedTuple would compile each one, at every start.
+import signal
 from typing import Literal, NamedTuple, get_args
+
+from dltop.record.signals import is_by
 
 SCHEMA = 1
 HISTORIES_SAVED = 8
 
-# The most urgent first. A finding has one of the first five.
-State = Literal["crashed", "hung", "slow", "leak", "healthy", "starting", "finished"]
+HUNG_AFTER_S = 300.0
+
+# The most urgent first. `stalled` becomes `hung` with proof, or with time; `gone` has ended, and how was not seen.
+State = Literal["crashed", "hung", "stalled", "slow", "leak", "healthy", "starting", "finished", "gone"]
+HALTED: tuple[State, ...] = ("hung", "stalled")
+STOPPED: tuple[State, ...] = ("crashed", *HALTED)
 STATES: tuple[State, ...] = get_args(State)
 # `gone` has ended, and how is not known; `lost` is on a host that does not answer.
 Status = Literal["running", "finished", "died", "gone", "lost"]
@@ -505,20 +512,23 @@ class Holdup(NamedTuple):
     overrun_s: float  # by how much the step before it was longer than usual
 
 
-# `batches` is the last batch itself; `prompt` is a notebook or shell that waits for its user.
+# `batches` is the last step itself; `prompt` is a notebook or shell that waits for its user.
 Witness = Literal["batches", "code", "io", "memory", "threads", "children", "collectives", "prompt"]
 
 
 class Pause(NamedTuple):
-    """The time since a batch last reached any of a rank's loops, and the other signs that it is at work."""
+    """The time since a rank's last step, be it a batch or an optimizer's, and the signs of new work since."""
 
     for_s: float
     still_s: float  # since the last sign of work
     witness: Witness | None = None  # what that sign was
     places: int | None = None  # how many different stacks the training thread has had since: 1 is a single call
-    longest_still_s: float | None = None  # among the spells that the job has come back from
+    longest_still_s: float | None = None  # among the pauses at this place that the job has come back from
     handling: Failure | None = None  # the exception whose `except` or `finally` the thread is in
     waits_for: tuple[str, ...] = ()  # at exit: the threads or processes that have not ended
+    helped: bool | None = False  # a thread or a child that was idle in training is busy; None until that is measured
+    dead_child: Failure | None = None  # one that failed, while the training thread waits on other processes
+    live_children: int | None = None  # beside that one
 
 
 class Collective(NamedTuple):
@@ -530,6 +540,7 @@ class Collective(NamedTuple):
     group: str | None = None
     frame: Frame | None = None  # the line that started it
     repeats: int | None = None  # how many of the recent ones that line started
+    for_s: float | None = None  # since any collective was seen to start or complete
 
 
 class Fetching(NamedTuple):
@@ -579,6 +590,10 @@ class Period(NamedTuple):
     lines: tuple[StepLine, ...] = ()
     contention: Contention | None = None
     standstill: Standstill | None = None  # the longest that reaches into it
+    anonymous_bytes: int | None = None  # at its end, the memory that no file backs: as for the two RSS figures
+    worker_anonymous_bytes: int | None = None
+    epochs: int | None = None  # of training, that had begun by its end
+    batch_elements: float | None = None  # in the tensors of one batch
 
     @property
     def ended_at(self) -> float:
@@ -600,6 +615,7 @@ class Finding(NamedTuple):
     for_s: float | None = None
     file: str | None = None
     warning: bool = False  # the data is wrong. Its `state` is `healthy`, since it leaves the job's as it is
+    evidence: str = ""  # what else was measured, beyond the room in `summary`
 
 
 class Rank(NamedTuple):
@@ -644,6 +660,7 @@ class Rank(NamedTuple):
     found: tuple[Finding, ...] | None = None  # only in a host's summary, which lacks the evidence for them
     replicas: Replicas | None = None
     interrupted: bool = False  # by Ctrl-C, which is no crash
+    optimizer_steps: int | None = None
 
     @property
     def running(self) -> bool:
@@ -652,6 +669,17 @@ class Rank(NamedTuple):
     @property
     def batches(self) -> int:
         return sum(loader.batches or 0 for loader in self.loaders)
+
+    @property
+    def steps(self) -> int:
+        """Of both kinds, to tell whether it has moved."""
+        return self.batches + (self.optimizer_steps or 0)
+
+    @property
+    def terminated(self) -> bool:
+        """By SIGTERM, which is a request to end."""
+        ending = self.ending
+        return ending is not None and ending.exception is None and is_by(signal.SIGTERM, ending.exit_code)
 
     @property
     def last_seen_at(self) -> float:
@@ -709,6 +737,7 @@ class Snapshot(NamedTuple):
     earlier: tuple[PastFinding, ...] = ()
     hosts: tuple[Host, ...] = ()
     trials: tuple[Trial, ...] = ()  # in a report on several runs, failed ones first; the rest is about the first
+    hung_after_s: float = HUNG_AFTER_S
 
     def with_histories(self, most: int) -> "Snapshot":
         """A history is large, so only so many ranks keep theirs: those that were to blame, and then the first."""
@@ -724,6 +753,7 @@ class ThreadStack(NamedTuple):
     name: str
     frames: tuple[Frame, ...]  # innermost first
     variables: tuple[tuple[str, ...], ...] = ()  # each frame's, as `name = value`; only for `dump --locals`
+    idle: bool | None = None  # it was asleep; only py-spy tells
 
 
 class ProcessDump(NamedTuple):

@@ -20,7 +20,7 @@ from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
 from dltop.hook.launch import hooked_environment
 from dltop.snapshot import units
-from dltop.snapshot.schema import Finding, HotLine, Snapshot
+from dltop.snapshot.schema import STOPPED, Finding, HotLine, Snapshot
 from dltop.tune.bench_results import BenchReport, Combination, Measured, summarise
 
 TRIAL_SCRIPT = os.path.join(os.path.dirname(__file__), "trial.py")
@@ -162,7 +162,7 @@ def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
             # The sleep of --delay-ms is no line of the user's.
             lines = tuple(line for line in rank.hot_lines if line.frame.file != TRIAL_SCRIPT)
             return _Ran(used, measured, hot_lines=lines, warnings=warnings)
-        if snapshot.state in ("hung", "crashed"):
+        if snapshot.state in STOPPED:
             finding = snapshot.findings[0]
             place = f" ({units.place(finding.frame)})" if finding.frame else ""
             return _Ran(used, problem=f"{snapshot.state}, {finding.code}: {finding.summary}{place}", warnings=warnings)

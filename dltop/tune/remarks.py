@@ -6,7 +6,7 @@ import math
 
 from dltop.diagnose import cores, limits, promises
 from dltop.snapshot import units
-from dltop.snapshot.schema import Advice, Loader, Rank
+from dltop.snapshot.schema import HALTED, Advice, Loader, Rank
 from dltop.tune.predictor import CORES, Prediction
 from dltop.tune.room import Room
 from dltop.tune.workload import Workload
@@ -44,7 +44,7 @@ def verdict(rank: Rank, loader: Loader, room: Room, current: Prediction, best: P
 def _is_stalled(rank: Rank, loader: Loader) -> bool:
     """A first look cannot tell why a wait is long, but it can tell that it is."""
     waited_s = (loader.for_s or 0) if loader.waiting and rank.running else 0
-    return rank.state == "hung" or waited_s >= (loader.stall_after_s or math.inf)
+    return rank.state in HALTED or waited_s >= (loader.stall_after_s or math.inf)
 
 
 def caveats(load: Workload, rank: Rank, loader: Loader, current: Prediction, best: Prediction) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dltop.snapshot import units
-from dltop.snapshot.schema import Loader, Rank, Snapshot
+from dltop.snapshot.schema import STOPPED, Loader, Rank, Snapshot
 from dltop.view import loaders
 from dltop.view.lines import Line, clipped, length_of
 
@@ -59,7 +59,7 @@ def heading(snapshot: Snapshot, rank: Rank | None, loader: Loader | None, mode: 
         facts.insert(1, (f"  pid {rank.pid}", 4))
         facts += [(f"  rank {rank.rank}", 10)] * (rank.world_size > 1) + [("  no hook", 10)] * (not rank.hooked)
     if loader and not loader.estimated:
-        facts += _about_loader(rank, loader, not snapshot.ended and snapshot.state not in ("hung", "crashed"))
+        facts += _about_loader(rank, loader, not snapshot.ended and snapshot.state not in STOPPED)
     return [
         (" dltop", "bold"),
         (_fitting(facts, width - len(mode) - 8), ""),

@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 Span = tuple[str, str]
 Line = list[Span]
 
-STATE_STYLES = {"healthy": "good", "slow": "warn", "leak": "warn", "hung": "bad", "crashed": "bad"}
+STATE_STYLES = {"healthy": "good", "slow": "warn", "leak": "warn", "stalled": "warn", "hung": "bad", "crashed": "bad"}
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█░▒▓×·─└├▸…▲▼±", "_.:-=+*#.=%x_-`|>~^v~")
 LABEL_WIDTH = 12
 

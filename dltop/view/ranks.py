@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dltop.diagnose import deadlocks
 from dltop.snapshot import units
-from dltop.snapshot.schema import STATES, Loader, Rank, Snapshot
+from dltop.snapshot.schema import STATES, STOPPED, Loader, Rank, Snapshot
 from dltop.view import hosts, table
 from dltop.view.lines import STATE_STYLES
 from dltop.view.table import Column, text_or_dash
@@ -25,7 +25,7 @@ def _rank_state(rank: Rank) -> str:
         return "LOST"
     if rank.state == "healthy" and deadlocks.call_of(rank) and (rank.main.for_s or 0) >= 5:
         return "waits"
-    return rank.state.upper() if rank.state in ("hung", "crashed", "slow", "leak") else rank.state
+    return rank.state.upper() if rank.state in (*STOPPED, "slow", "leak") else rank.state
 
 
 def _queue_text(queue: tuple[int, int | None] | None) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from dltop.diagnose import deadlocks, progress
+from dltop.diagnose import deadlocks, incidents, progress
 from dltop.snapshot import frames, units
-from dltop.snapshot.schema import Finding, Frame, Rank, Snapshot
+from dltop.snapshot.schema import HALTED, Finding, Frame, Rank, Snapshot
 from dltop.view import hosts
 from dltop.view.lines import STATE_STYLES, Line, clipped, wrapped
 
@@ -18,7 +18,7 @@ FIRST_JUDGED_S = 60.0
 WARNING = " WARNING "
 DOING = {
     "code": "is running Python code that keeps changing",
-    "io": "is reading or writing",
+    "io": "is reading or writing files",
     "memory": "is filling memory",
     "threads": "is waiting while other threads work",
     "children": "has a busy child process",
@@ -75,13 +75,15 @@ def _is_of_copies(snapshot: Snapshot) -> bool:
 def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
     """The verdict's two sentences: what is happening, and what to do about it."""
     top = next((finding for finding in snapshot.findings if not finding.warning), None)
-    if top and top.state != "healthy":
+    if top and top.state != "healthy" and snapshot.state != "gone":
         place = f"{place_of(top, snapshot)}. " if top.frame else ""
         return summary_of(top, snapshot), place + top.fix
     rank = rank or max(snapshot.ranks, key=lambda rank: rank.wait_fraction or 0, default=None)
     if rank is None:
         return "waiting for the first snapshot", ""
     advice = f"Advice: {top.summary}. {top.fix}" if top else " ".join(rank.notes[:1])
+    if snapshot.state == "gone":
+        return _gone(snapshot, rank), advice
     if snapshot.state == "finished":
         return _finished(rank) + _incidents_cost(snapshot), "" if rank.hooked else advice
     if snapshot.state == "starting" and rank.status == "lost":
@@ -115,25 +117,33 @@ def _pause(snapshot: Snapshot, rank: Rank) -> str | None:
     shown = working or rank
     if shown not in paused or shown.pause is None:
         return None
-    return f"no batch for {units.seconds(shown.pause.for_s)}: the training thread {_doing(shown)}"
+    return f"no {'step' if shown.optimizer_steps else 'batch'} for {units.seconds(shown.pause.for_s)}: the training thread {_doing(shown)}"
 
 
 def _doing(rank: Rank) -> str:
     place = f", at {units.place(rank.main.frame)}" if rank.main.frame else ""
     still_s, witness = (rank.pause.still_s, rank.pause.witness) if rank.pause else (0.0, None)
-    if witness != "prompt" and rank.helpers_cpu_percent is not None and progress.helpers_work(rank):
-        witness = "children"
-    elif still_s >= LONG_OUTSIDE_S or (still_s and witness in (None, "batches")):
-        return f"has shown no sign of work for {units.seconds(still_s)}{place}"
+    if rank.pause and rank.pause.helped and witness not in ("prompt", "io") and still_s >= LONG_OUTSIDE_S / 2:
+        return f"waits beside a busy thread or child process{place}"
+    if still_s >= LONG_OUTSIDE_S or (still_s and witness in (None, "batches")):
+        return f"has done nothing new for {units.seconds(still_s)}{place}"
     return DOING.get(witness or "", "is waiting") + place
+
+
+def _gone(snapshot: Snapshot, rank: Rank) -> str:
+    """A signal or `os._exit` leaves no word, unless a process that outlives the job sees its status."""
+    stalls = [past for past in snapshot.earlier if past.finding.state in HALTED]
+    if stalls and incidents.reaches_the_end(rank, stalls[-1].last_at):
+        return f"the job has ended, and how is not known; at the last, {stalls[-1].finding.summary}"
+    return "the job has ended, and how is not known" + f", after {units.plural(rank.batches, 'batch')}" * bool(
+        rank.batches
+    )
 
 
 def _finished(rank: Rank) -> str:
     loader, ended = rank.chief_loader, "was stopped by Ctrl-C" if rank.interrupted else None
-    if rank.status == "gone" or loader is None or loader.estimated:
-        return f"the job {ended or 'has ended'}" + (
-            "; without the hook, how is not known" if rank.status == "gone" else ""
-        )
+    if loader is None or loader.estimated:
+        return f"the job {ended or 'has ended'}"
     waited = rank.run_ledger.input if rank.run_ledger else loader.run.wait_fraction
     awaited = "input" if rank.run_ledger or len(rank.loaders) == 1 else loader.name
     return (
@@ -158,13 +168,19 @@ def _starting(rank: Rank) -> str:
 
 def _healthy(rank: Rank) -> str:
     loader, main = rank.chief_loader, rank.main
-    if main.phase == "outside" and (main.for_s or 0) >= LONG_OUTSIDE_S:
+    if main.phase == "outside" and (main.for_s or 0) >= LONG_OUTSIDE_S and rank.hooked:
+        if rank.optimizer_steps and rank.pause and rank.pause.for_s < LONG_OUTSIDE_S:
+            return f"the optimizer takes steps, with no new batch for {units.seconds(main.for_s)}"
         place = f", at {units.place(main.frame)}" if main.frame else ""
         return f"the training thread has been outside the loader for {units.seconds(main.for_s)}{place}"
     if loader and loader.background:
         return (
             f"a background thread drives {loader.name}, so its waits are "
             "not the trainer's; dltop.watch() can time those"
+        )
+    if loader is None and rank.optimizer_steps:
+        return (
+            f"{units.plural(rank.optimizer_steps, 'step')} so far; with no DataLoader, the wait for input is not known"
         )
     if loader is None or rank.wait_fraction is None:
         return "no hang or leak seen; without stacks or the hook, the wait for input is not known"

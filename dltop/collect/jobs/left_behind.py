@@ -38,9 +38,10 @@ def _worker_pids(run: Run) -> set[int]:
 def _writer_of(run: Run) -> int | None:
     """The PID, as seen from here, of the process that still writes the file, or the one that this is a copy of."""
     if run.path.endswith(folder.PACKED_SUFFIX):
-        held = run_file_of(run.pid) if run.is_open_ended else None
         name = os.path.basename(run.path).removesuffix(folder.PACKED_SUFFIX)
-        return run.pid if held and name in procfs.link(held) else None
+        visible = run.is_open_ended and run.about.boot == clock.boot_id()
+        pids = () if not visible else [run.pid] if run.shares_our_pids else procfs.process_table()
+        return next((pid for pid in pids if name in procfs.link(run_file_of(pid) or "")), None)
     with suppress(OSError):
         if folder.in_use(run.path):
             for pid in (run.pid, *procfs.process_table()):
@@ -58,7 +59,7 @@ def found(job: Job) -> Found:
 
 
 def is_running(run: Run) -> bool:
-    if run.words.ended or run.words.gone_at > 0:
+    if run.words.ended or run.words.gone_at > 0 or run.exit_code is not None:
         return False
     try:
         return run.runs_elsewhere or _writer_of(run) is not None
@@ -102,12 +103,12 @@ def _visible(wanted: Wanted, listing: bool) -> list[Run]:
 
 def _without_helpers(runs: Sequence[Run]) -> list[Run]:
     """A process that a training process started may iterate a loader too, and outlast it."""
-    by_pid: dict[tuple[str, int], list[Run]] = {}
+    by_pid: dict[tuple[object, int], list[Run]] = {}
     for run in runs:
-        by_pid.setdefault((run.about.boot, run.pid), []).append(run)
+        by_pid.setdefault((run.pid_space, run.pid), []).append(run)
 
     def parent_of(run: Run) -> Run | None:
-        above = (each for pid in run.about.ancestors for each in by_pid.get((run.about.boot, pid), ()))
+        above = (each for pid in run.about.ancestors for each in by_pid.get((run.pid_space, pid), ()))
         return None if run.about.job else next((x for x in above if x.last_wall >= run.started_wall), None)
 
     return [parent_of(run) or run for run in runs]
@@ -116,20 +117,21 @@ def _without_helpers(runs: Sequence[Run]) -> list[Run]:
 def _of_pid(pid: int, runs: Sequence[Run]) -> list[Run]:
     """PIDs are used again, and on other hosts too. The latest process here that had this one is meant."""
     stat = procfs.stat(pid)
-    if running := stat is not None and not stat.ended:
-        began = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + (stat.started_s if stat else 0)
-        runs = [run for run in runs if run.about.boot == clock.boot_id() and run.last_wall >= began - 1]
+    running = stat is not None and not stat.ended
+    if stat:  # only a worker's run is neither its own nor below it
+        others = (run for run in runs if not running and pid not in (run.pid, *run.about.ancestors))
+        runs = [*(run for run in runs if run.is_of(stat) or run.is_below(stat)), *others]
 
     def process(run: Run) -> object:
         about, above = run.about, run.about.ancestors.index(pid)
-        return about.boot, about.ancestor_starts[above : above + 1]
+        return run.pid_space, about.ancestor_starts[above : above + 1]
 
-    runs = sorted(runs, key=lambda run: not run.is_from_here)
+    runs = sorted(runs, key=lambda run: (not run.shares_our_pids, not run.is_from_here))
     latest = next((run for run in runs if pid == run.pid or pid in run.about.ancestors), None)
     if latest is None:
         local = (run for run in runs if not running and not run.path.endswith(folder.PACKED_SUFFIX))
         return [run for run in local if pid in _worker_pids(run)][:1]
-    own = [run for run in runs if run.pid == pid and run.about.boot == latest.about.boot]
+    own = [run for run in runs if run.pid == pid and run.pid_space == latest.pid_space]
     if own and own[0].last_wall >= latest.started_wall:
         return own[:1]
     return _without_helpers([run for run in runs if pid in run.about.ancestors and process(run) == process(latest)])
@@ -152,8 +154,9 @@ def jobs(wanted: Wanted, listing: bool = False) -> list[Job]:
     elif listing:
         matching = _without_helpers(runs)
     else:
-        just_ran = (run for run in runs if run.is_from_here and time.time() - run.last_wall < JUST_RAN_S)
-        last = next(just_ran, None) or next(iter(runs), None)
+        just_ran = [run for run in runs if run.is_from_here and time.time() - run.last_wall < JUST_RAN_S]
+        own = [run for run in just_ran if run.shares_our_pids or procfs.sees_every_process()]
+        last = next(iter(own or just_ran or runs), None)
         matching = [_without_helpers(runs)[runs.index(last)]] if last else []
     return headers.jobs_of(matching, runs)
 

@@ -10,14 +10,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from dltop.probes import procfs
 from dltop.record import clock, folder
 from dltop.record.documents import About, Incident
-from dltop.record.fields import HeaderWords, Totals
+from dltop.record.fields import UNKNOWN, HeaderWords, Totals
 from dltop.record.reader import RunFileError, RunReader
 
 # Ranks of one job create their files within this time of each other.
 SAME_JOB_WITHIN_S = 600
-LOOPBACK_MASTER = re.compile(r"\bMASTER_ADDR=(localhost|127\.[\d.]+|::1)( |$)")
+WITHIN_ONE_SYSTEM = re.compile(r"\bMASTER_ADDR=(localhost|127\.[\d.]+|::1)( |$)| parent \d+$")
 FRESH_HEARTBEAT_S = 2.0
 FRESH_COPY_S = 90.0  # three of the keeper's turns
 
@@ -30,6 +31,8 @@ class Run(NamedTuple):
     ending: Incident | None
     totals: Totals | None
     interrupted: bool
+    failed: bool
+    exit_code: int | None
 
     @property
     def pid(self) -> int:
@@ -54,6 +57,28 @@ class Run(NamedTuple):
         return self.about.host == os.uname().nodename
 
     @property
+    def pid_space(self) -> tuple[str, str]:
+        return self.about.boot, self.about.pid_space
+
+    @property
+    def shares_our_pids(self) -> bool:
+        """A file from before containers were told apart is taken to."""
+        return self.about.boot == clock.boot_id() and self.about.pid_space in ("", procfs.pid_space())
+
+    def is_of(self, process: procfs.Stat) -> bool:
+        own = process.pid, process.started_ticks
+        return self.shares_our_pids and (self.pid, self.about.own_start) == own
+
+    def is_below(self, process: procfs.Stat) -> bool:
+        above = zip(self.about.ancestors, self.about.ancestor_starts, strict=False)
+        return self.shares_our_pids and (process.pid, process.started_ticks) in above
+
+    @property
+    def ended_abruptly(self) -> bool:
+        """For a stored file whose keeper could not see signals. There, no exit is on record for just that reason."""
+        return self.words.status_awaited == UNKNOWN and not self.words.ended and not self.about.fault
+
+    @property
     def beating(self) -> bool:
         now = time.monotonic_ns() - clock.namespace_offset_ns() + self.about.clock_offset_ns
         fresh = now - self.words.heartbeat < FRESH_HEARTBEAT_S * 1e9
@@ -67,13 +92,15 @@ class Run(NamedTuple):
 
     @property
     def runs_elsewhere(self) -> bool:
-        return self.is_open_ended and not self.is_from_here and time.time() - self.last_wall < FRESH_COPY_S
+        in_sight = self.shares_our_pids or (self.about.boot == clock.boot_id() and procfs.sees_every_process())
+        return self.is_open_ended and not in_sight and time.time() - self.last_wall < FRESH_COPY_S
 
 
 def of_reader(reader: RunReader) -> Run:
     totals = reader.totals.entries[-1] if reader.totals.entries else None
     about = reader.about.value or About()
-    return Run(reader.path, reader.words, about, reader.ended_well, reader.ending.value, totals, reader.interrupted)
+    end = reader.interrupted, reader.failed, reader.exit_code
+    return Run(reader.path, reader.words, about, reader.ended_well, reader.ending.value, totals, *end)
 
 
 def read(path: str) -> Run:
@@ -102,7 +129,7 @@ def _may_be_peers(one: Run, other: Run) -> bool:
     ours, theirs = one.about, other.about
     if not ours.job or (ours.job, ours.world_size) != (theirs.job, theirs.world_size) or ours.rank == theirs.rank:
         return False
-    if ours.host != theirs.host and LOOPBACK_MASTER.search(ours.job):
+    if (ours.host, ours.pid_space) != (theirs.host, theirs.pid_space) and WITHIN_ONE_SYSTEM.search(ours.job):
         return False
     # It is the processes that must overlap: one rank can die before another has made its file.
     both_alive_from = max(one.started_wall - ours.age_s, other.started_wall - theirs.age_s)
@@ -138,7 +165,7 @@ def jobs_of(wanted: Sequence[Run], runs: Sequence[Run]) -> list[list[Run]]:
 def _marks(run: Run) -> list[object]:
     about = run.about
     restartable = about.elastic or "TORCHELASTIC_RUN_ID=" in about.job
-    return [run.path, *[(about.boot, about.ancestors[:1], about.ancestor_starts[:1])] * restartable]
+    return [run.path, *[(run.pid_space, about.ancestors[:1], about.ancestor_starts[:1])] * restartable]
 
 
 def without_bystanders(runs: Sequence[Run], asked_for: int | None) -> list[Run]:
@@ -149,13 +176,14 @@ def without_bystanders(runs: Sequence[Run], asked_for: int | None) -> list[Run]:
 
     def serves(run: Run, job: Run) -> bool:
         overlap = max(run.started_wall, job.started_wall) <= min(run.last_wall, job.last_wall) + FRESH_HEARTBEAT_S
-        if not overlap or run.about.boot != job.about.boot:
+        if not overlap or run.pid_space != job.pid_space:
             return False
         is_rank = job.about.world_size > 1 or not job.provisional
         launches = run.pid in job.about.ancestors and is_rank
         helps = job.pid in run.about.ancestors and (run.about.world_size == 1 or place(run) == place(job))
-        # A trial of a sweep may fail before its first loader.
-        asked = run.pid == asked_for or (asked_for in run.about.ancestors and bool(run.words.ended))
-        return launches or helps or (not job.provisional and run.about.world_size == 1 and not asked)
+        # One that failed beside a job may be another task of an array, or a trial of a sweep.
+        is_beside = not job.provisional and run.about.world_size == 1 and not run.failed and run.pid != asked_for
+        helps &= not (run.failed and job.provisional)
+        return launches or helps or is_beside
 
     return [run for run in runs if not (run.provisional and any(serves(run, job) for job in runs))]

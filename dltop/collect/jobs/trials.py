@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import os
-import time
+from contextlib import suppress
+from typing import Literal
 
 from dltop.collect.jobs import runs as headers
 from dltop.collect.jobs.left_behind import Job, is_running
 from dltop.collect.jobs.runs import Run
-from dltop.record import folder
+from dltop.probes.procfs import Stat
+from dltop.record import copies, folder
+from dltop.record.reader import RunFileError
 from dltop.snapshot import units
-from dltop.snapshot.schema import Trial
+from dltop.snapshot.schema import State, Trial
 
 WORTH_TELLING_S = 5.0
-LOOK_EVERY_S = 5.0
 
 
 def _failed(run: Run) -> bool:
-    """A hook that has turned itself off cannot note a clean exit."""
-    return not run.ended_well and not run.interrupted and not run.about.fault and not is_running(run)
+    return run.failed or (run.ended_abruptly and not is_running(run))
 
 
 def _failure(run: Run) -> str:
     words, ending = run.words, run.ending
     if ending and ending.exception:
         return f"{ending.exception}: {(ending.message or '').partition(chr(10))[0]}"
-    if exit_code := (ending and ending.exit_code) or max(0, words.exit_status):
+    if exit_code := (ending and ending.exit_code) or run.exit_code:
         return units.exit_cause(exit_code)
     still_s = (max(words.heartbeat, words.alive_at) - words.batch_at) / 1e9 if words.batch_at > 0 else 0
     return "ended abruptly" + f", after {units.seconds(still_s)} with no batch" * (still_s >= WORTH_TELLING_S)
@@ -36,10 +37,14 @@ def trial(job: Job) -> Trial:
     shown = failed[0] if failed else min(job, key=lambda run: run.about.rank)
     about, started_at = shown.about, min(run.started_wall - run.about.age_s for run in job)
     waits = (min(1.0, run.totals.input_ns / run.totals.span_ns) for run in job if run.totals and run.totals.span_ns > 0)
-    remark = "stopped by Ctrl-C" if shown.interrupted else "how it ended is not known" * bool(about.fault)
+    unseen = any(run.exit_code is None for run in job)
+    state: Literal[State, "running"] = (
+        "crashed" if failed else "running" if any(map(is_running, job)) else "gone" if unseen else "finished"
+    )
+    asked_to_end = "stopped by Ctrl-C" if shown.interrupted else "ended by SIGTERM" * bool(shown.exit_code)
     return Trial(
-        state="crashed" if failed else "running" if any(map(is_running, job)) else "finished",
-        summary=_failure(shown) if failed else remark,
+        state=state,
+        summary=_failure(shown) if failed else "how it ended was not seen" if state == "gone" else asked_to_end,
         pid=shown.pid,
         host=about.host,
         command=os.path.basename(about.argv[0]) if about.argv else "python",
@@ -53,24 +58,27 @@ def trial(job: Job) -> Trial:
 
 
 class FailedTrials:
-    """The runs of single processes under a sweep's parent that end in an exception."""
+    """The runs of single processes under a sweep's parent that fail."""
 
-    def __init__(self, parent: int, since: float) -> None:
-        self._parent, self._since = parent, since
-        self._told: set[str] = set()
-        self._looked_at = time.monotonic()
+    def __init__(self, parent: Stat, earlier_too: bool) -> None:
+        self._parent = parent
+        self._settled: set[str] = set()  # by name, since a copy stands in for a file that has been pruned
+        if not earlier_too:
+            self.new()
 
-    def new(self, at_once: bool) -> list[str]:
+    def new(self) -> list[str]:
         """Their files, each once."""
-        if not at_once and time.monotonic() - self._looked_at < LOOK_EVERY_S:
-            return []
-        self._looked_at = time.monotonic()
-        recent = [run for run in headers.in_folders(folder.folders()) if run.last_wall >= self._since]
-        found = [
-            run.path
-            for run in headers.without_bystanders(recent, self._parent)
-            if run.is_from_here and self._parent in run.about.ancestors and run.about.world_size == 1
-            if run.words.ended and run.ending and run.ending.exception and run.path not in self._told
-        ]
-        self._told.update(found)
-        return found[::-1]
+        found: list[Run] = []
+        for place in (*folder.folders(), copies.place()):
+            for path, _ in reversed(folder.run_files(place)):
+                if (name := os.path.basename(path).removesuffix(folder.PACKED_SUFFIX)) in self._settled:
+                    continue
+                with suppress(RunFileError):
+                    run = headers.read(path)
+                    is_trial = run.is_below(self._parent) and run.about.world_size == 1
+                    if run.about.boot and (not is_trial or run.failed or run.words.gone_at > 0):
+                        self._settled.add(name)
+                    found += [run] * (is_trial and run.failed)
+        # A launcher fails with its ranks, and a helper's failure is its own job's business.
+        around = headers.in_folders(folder.folders()) if any(run.provisional for run in found) else []
+        return [run.path for run in headers.without_bystanders([*around, *found], None) if any(run is x for x in found)]

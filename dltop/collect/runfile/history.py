@@ -30,12 +30,16 @@ class History:
 
     def __init__(self) -> None:
         self._saved: object = None
+        self._zero_s = 0.0
         self._known: dict[tuple[int, int], Period] = {}
         self._periods: tuple[Period, ...] = ()
 
     def of(self, reader: RunReader) -> tuple[Period, ...]:
+        zero_s = (reader.words.started_wall - reader.words.started) / 1e9
+        if zero_s != self._zero_s:  # the wall clock has been set
+            self._saved, self._known, self._zero_s = None, {}, zero_s
         if reader.history and reader.history.periods is not self._saved:
-            self._saved, zero_s = reader.history.periods, (reader.words.started_wall - reader.words.started) / 1e9
+            self._saved = reader.history.periods
             self._known = {p[:2]: self._known.get(p[:2]) or _period(p, zero_s) for p in reader.history.periods}
             self._periods = tuple(self._known.values())
         return self._periods
@@ -109,4 +113,8 @@ def _period(saved: periods.Period, zero_s: float) -> Period:
             _frame(still.frame),
             *still[5:],
         ),
+        anonymous_bytes=saved.anonymous,
+        worker_anonymous_bytes=saved.worker_anonymous,
+        epochs=saved.epochs,
+        batch_elements=saved.elements,
     )

@@ -14,17 +14,15 @@ from dltop.collect.runfile.loader import HookedLoader, failure_of
 from dltop.collect.runfile.profiles import Profiles
 from dltop.collect.runfile.workers import Moment, recorded_growth, saved_stack
 from dltop.collect.stacks import shares
-from dltop.probes import procfs
 from dltop.record import clock
 from dltop.record.documents import About
-from dltop.record.fields import PHASE_BITS, PHASE_MASK, Phase
+from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Footprint, Phase
 from dltop.record.format2 import MAX_LOADERS
 from dltop.record.lanes import FetchLane, LoaderLane
 from dltop.record.reader import RunReader
 from dltop.snapshot import frames, units
 from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, Rank, Replicas, Status, Worker
 
-BATCHES_TO_TELL = 32
 WINDOW_S = 15.0
 SLOW_EXIT_NS, SILENT_NS = 2_000_000_000, 3_000_000_000
 
@@ -34,12 +32,11 @@ class RecordedRank:
         self.reader = reader
         self.loaders: dict[LoaderLane, HookedLoader] = {}
         self._profiles: dict[LoaderLane, Profiles] = {}
-        self._history = History()
+        self._history, self._pauses = History(), pauses.Pauses(reader)
         self.main_stack: tuple[Frame, ...] = ()
         self.last_moment, self.heartbeat_age_s = 0, 0.0
         self.exits_slowly = False
-        self._turns_before: tuple[int, int] | None = None  # batches, and the main thread's turns on the CPU
-        self._loop_has_own_thread = self._growth_seeded = False
+        self._growth_seeded = False
         self._own_offset_ns = clock.namespace_offset_ns()
 
     @property
@@ -72,15 +69,15 @@ class RecordedRank:
         self.last_moment, self.heartbeat_age_s = now, (present - header.heartbeat) / 1e9
         at = Moment(now, local_ns / 1e9, family if recording else None, reader.stacks.value, header.resumed_at)
         history = self._history.of(reader)
-        loaders = tuple(with_hung_samples(x, history) for x in self._with_trainer_found(self._build_loaders(at), at))
+        loaders = tuple(with_hung_samples(x, history) for x in self._with_trainer_found(self._build_loaders(at)))
         ending = self._ending(now)
         self.exits_slowly = family is not None and not recording and not ending and present - now > SLOW_EXIT_NS
         main = self._main(loaders, now)
         if at.family is None:
-            main = main._replace(rss_trend=recorded_growth(reader.footprints.entries, at).trend)
+            main = main._replace(rss_trend=recorded_growth(self._footprints(), at).trend)
         elif not self._growth_seeded and reader.footprints.entries:
             # The job's own record begins at its first batch, and shows a leak from the moment of attaching.
-            self._growth_seeded, at.family.main.rss_growth = True, recorded_growth(reader.footprints.entries, at)
+            self._growth_seeded, at.family.main.rss_growth = True, recorded_growth(self._footprints(), at)
         totals, window_s = list(reader.totals.entries), max([WINDOW_S, *(x.window_s or 0 for x in loaders)])
         recent, whole = ledger.ledgers(totals, window_s)
         return Rank(
@@ -89,7 +86,7 @@ class RecordedRank:
             hooked=True,
             gpu=Gpu(uuid=about.gpu_uuid, name=about.gpu_name) if about.gpu_name else None,
             loaders=loaders,
-            status="running" if recording else self._how_it_ended(ending),
+            status="running" if recording else self._how_it_ended(ending, alive=family is not None),
             host=about.host,
             world_size=about.world_size,
             command=os.path.basename(about.argv[0]) if about.argv else "python",
@@ -104,8 +101,8 @@ class RecordedRank:
             python=about.python or None,
             torch=about.torch,
             notes=self._notes(),
-            pause=pauses.pause_of(reader, present if self.exits_slowly else now, self.thread_id),
-            last_collective=pauses.last_collective(reader),
+            pause=self._pauses.of(present if self.exits_slowly else now, self.thread_id, family),
+            last_collective=pauses.last_collective(reader, now),
             suspended_s=header.suspended_ns / 1e9 if header.suspended_ns >= 0 else None,
             hot_lines=self._hot_lines(loaders),
             ledger=recent,
@@ -116,7 +113,14 @@ class RecordedRank:
             silent_s=None if recording else self._silent_s(),
             replicas=about.replicas and Replicas(*about.replicas),
             interrupted=reader.interrupted,
+            optimizer_steps=header.optimizer_steps if header.optimizer_steps >= 0 else None,
         )
+
+    def _footprints(self) -> list[Footprint]:
+        """The last minutes closely, and before them one for each period."""
+        recent, history = list(self.reader.footprints.entries), self.reader.history
+        earlier = (Footprint(p.ended, p.anonymous) for p in (history.periods if history else ()) if p.anonymous)
+        return [each for each in earlier if recent and each.at < recent[0].at] + recent
 
     def workers_left_later(self) -> bool:
         """An orphaned worker notes its own exit, which one that was killed with its parent cannot."""
@@ -125,17 +129,19 @@ class RecordedRank:
         return not self.reader.words.ended and max(exits, default=0) > self._last_sign()
 
     def _ending(self, now: int) -> Failure | None:
-        incident, status = self.reader.ending.value, self.reader.words.exit_status
+        incident, exit_code = self.reader.ending.value, self.reader.exit_code
         if incident:
             return failure_of(incident, now, 0)
-        return Failure("died", 0, exit_code=status) if 0 < status < 256 and not self.reader.interrupted else None
+        return Failure("died", 0, exit_code=exit_code) if exit_code and not self.reader.interrupted else None
 
-    def _how_it_ended(self, ending: Failure | None) -> Status:
-        if self.reader.words.ended:
-            return "died" if ending else "finished"
-        if runs.of_reader(self.reader).runs_elsewhere:
-            return "lost"
-        return "gone" if self.about.fault else "died"  # a hook that is off cannot note a clean exit
+    def _how_it_ended(self, ending: Failure | None, alive: bool) -> Status:
+        """A process whose script has ended may still be on its way out."""
+        if ending:
+            return "died"
+        if self.reader.exit_code is not None or alive:
+            return "finished"
+        run = runs.of_reader(self.reader)
+        return "lost" if run.runs_elsewhere else "died" if run.ended_abruptly else "gone"
 
     def _silent_s(self) -> float | None:
         silent_ns = self.reader.words.alive_at - self._last_sign()
@@ -173,20 +179,12 @@ class RecordedRank:
                 return ledger.holdups(lane.batches.entries, lane.words.batches, now - int((loader.window_s or 0) * 1e9))
         return ()
 
-    def _with_trainer_found(self, loaders: tuple[Loader, ...], at: Moment) -> tuple[Loader, ...]:
+    def _with_trainer_found(self, loaders: tuple[Loader, ...]) -> tuple[Loader, ...]:
         """If the main thread sleeps through the batches, it is not their consumer: the loop has its own thread."""
         if not loaders or not all(loader.background for loader in loaders):
             return loaders
-        if self.reader.words.thread_id > 0:
-            self._loop_has_own_thread = self.reader.words.thread_id != self.reader.words.pid
-        elif at.family:  # a hook of format 1 leaves this to the viewer
-            batches = sum(loader.batches or 0 for loader in loaders)
-            turns = procfs.turns_on_cpu(at.family.main.pid)
-            if turns is not None and self._turns_before is None:
-                self._turns_before = batches, turns
-            elif turns is not None and self._turns_before and batches - self._turns_before[0] >= BATCHES_TO_TELL:
-                self._loop_has_own_thread = turns - self._turns_before[1] < (batches - self._turns_before[0]) / 8
-        return tuple(loader._replace(background=not self._loop_has_own_thread) for loader in loaders)
+        has_own_thread = self.reader.words.thread_id not in (UNKNOWN, self.reader.words.pid)
+        return tuple(loader._replace(background=not has_own_thread) for loader in loaders)
 
     def _main(self, loaders: tuple[Loader, ...], now: int) -> Worker:
         lane, header = self.training_lane, self.reader.words
@@ -206,7 +204,7 @@ class RecordedRank:
         return frames.located(main, self.main_stack)._replace(in_collective=self.waits_for_ranks(self.main_stack))
 
     def waits_for_ranks(self, stack: tuple[Frame, ...]) -> bool:
-        operation, recorded = frames.collective_in(stack), pauses.last_collective(self.reader)
+        operation, recorded = frames.collective_in(stack), pauses.last_collective(self.reader, self.last_moment)
         computes = operation == "backward" and recorded is not None and not recorded.pending
         return operation is not None and self.about.world_size > 1 and not computes
 

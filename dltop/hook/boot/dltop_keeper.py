@@ -6,6 +6,6 @@ import sys
 
 if __name__ == "__main__":
     runpy.run_path(os.path.join(os.path.dirname(__file__), "dltop_loader.py"))
-    from dltop.hook import keeper
+    from dltop.keeper import serving
 
-    keeper.keep(sys.argv[1], *map(int, sys.argv[2:]))
+    serving.serve(*map(int, sys.argv[1:]))

@@ -30,25 +30,25 @@ GLOO, NCCL = "_dump_fr_trace", "_dump_nccl_trace"
 class CollectiveReader:
     def __init__(self, header: Region) -> None:
         self._header = header
-        self._busy = self._moved = False
-        self._read_at = self.entries_at = 0
+        self._busy = False
+        self._read_at = self._entries_at = 0
         self._counts: dict[str, list[tuple[int, int]]] = {}
 
-    def have_moved(self, now: int, batch_at: int, still_since: int) -> bool:
-        """Whether a collective was started or completed between the last two readings. It asks for the next."""
+    def look(self, now: int) -> None:
+        words = self._header.words
+        batch_at = words[HEADER.batch_at]
+        still_since = max(batch_at, words[HEADER.collectives_at])
         c10d = sys.modules.get("torch._C._distributed_c10d") if _has_joined() else None
         if c10d and not self._busy and now - batch_at >= COUNT_AFTER_NS and now - self._read_at >= COUNT_EVERY_NS:
             # A job whose steps are always this long is not asked for its entries in each of them.
             patience_ns = max(ENTRIES_AFTER_NS, 3 * self._header.words[HEADER.longest_still_ns] // 2)
-            entries = now - still_since >= patience_ns and self.entries_at < still_since
+            entries = now - still_since >= patience_ns and self._entries_at < still_since
             self._counts = self._counts if self._read_at > batch_at else {}
             self._busy, self._read_at = True, now
-            self.entries_at = now if entries else self.entries_at
+            self._entries_at = now if entries else self._entries_at
             # On a wedged device a reading may never return, and the heartbeat must go on.
             with suppress(RuntimeError):  # an interpreter that is exiting starts no thread
                 watchdog.in_raw_thread(lambda: self._read(vars(c10d), entries))
-        moved, self._moved = self._moved, False
-        return moved
 
     def _read(self, dumps: dict[str, Callable[..., bytes]], with_entries: bool) -> None:
         gc_gate.close()
@@ -61,7 +61,8 @@ class CollectiveReader:
 
     def _save_latest(self, dumps: dict[str, Callable[..., bytes]], with_entries: bool) -> None:
         counts = {name: _counts(dumps[f"{name}_json"]) for name in (GLOO, NCCL) if f"{name}_json" in dumps}
-        changed, self._moved = counts != self._counts, bool(self._counts) and counts != self._counts
+        if (changed := counts != self._counts) and self._counts:
+            self._header.words[HEADER.collectives_at] = time.monotonic_ns()
         self._counts = counts
         found = [_from_counts(name, each) for name, each in counts.items() if each]
         if found and (changed or with_entries):

@@ -23,7 +23,8 @@ from dltop.record.writer import RunFile
 LANES_READ, PROFILES_DECODED = 16, 2
 WAITING_SHARE = 0.1  # below this, one worker's profile stands for all
 _WORDS = struct.Struct(f"{len(FetchWords._fields)}q")
-_PROFILE = WORKER_LANE.span("profile")
+_PROFILE, _FOOTPRINTS = WORKER_LANE.span("profile"), WORKER_LANE.ring("footprints")
+_FOOTPRINT = struct.Struct(f"{_FOOTPRINTS.entry_words}q")
 
 
 class _Reading(NamedTuple):
@@ -32,6 +33,7 @@ class _Reading(NamedTuple):
     core_wait_ns: int
     fetches: int
     rss: int
+    anonymous: int
     profile: bytes
 
 
@@ -46,8 +48,8 @@ class FetchTally:
             if slot.waiting:
                 self._waits[slot, _awaited(slot)] += moment.count * SLICE_NS
 
-    def take(self, slot: Slot, waits: Mapping[Slot, int], now: int) -> tuple[Fetching, int | None]:
-        """Since the last call. Also gives the size of the largest worker."""
+    def take(self, slot: Slot, waits: Mapping[Slot, int], now: int) -> tuple[Fetching, int | None, int | None]:
+        """Since the last call. Also gives the RSS and the anonymous memory of the largest worker."""
         sampled, self._waits = self._waits, Counter()
         readings, (last_slot, then, earlier) = self._read(slot, now), self._before
         self._before = slot, now, readings
@@ -61,20 +63,24 @@ class FetchTally:
         )
         if last_slot is slot and readings and len(earlier) == len(readings):
             fetching = _with_work(fetching, list(zip(earlier, readings, strict=True)), now - then)
-        return fetching, max((reading.rss for reading in readings), default=0) or None
+        sizes = [(reading.rss, reading.anonymous) for reading in readings]
+        rss, anonymous = (max((each[column] for each in sizes), default=0) or None for column in (0, 1))
+        return fetching, rss, anonymous
 
     def _read(self, slot: Slot, now: int) -> list[_Reading]:
         if slot.inline:
             words, state = slot.inline.words, slot.inline.words[FETCH.state]
             unfinished_ns = now - (state >> PHASE_BITS) if state & PHASE_MASK == Phase.FETCHING else 0
             delay_ns, profile = slot.region.words[LOADER.thread_delay_ns], bytes(slot.inline.spans["profile"])
-            return [_Reading(words[FETCH.busy_ns] + unfinished_ns, 0, delay_ns, words[FETCH.fetches], 0, profile)]
+            return [_Reading(words[FETCH.busy_ns] + unfinished_ns, 0, delay_ns, words[FETCH.fetches], 0, 0, profile)]
         descriptor, readings = self._file.address.checked(), []
         for offset in slot.worker_offsets[:LANES_READ]:
-            raw = gc_gate.blocking(os.pread, descriptor, _PROFILE.end, offset)
+            raw = gc_gate.blocking(os.pread, descriptor, _FOOTPRINTS.end, offset)
             lane = FetchWords._make(_WORDS.unpack_from(raw))
             counts = lane.busy_at_delay_ns, lane.thread_cpu_ns, lane.thread_delay_ns, lane.fetches
-            readings.append(_Reading(*counts, max(0, lane.rss), raw[_PROFILE.offset :]))
+            latest = _FOOTPRINTS.offset + (lane.footprints - 1) % _FOOTPRINTS.capacity * _FOOTPRINT.size
+            anonymous = max(0, _FOOTPRINT.unpack_from(raw, latest)[2])
+            readings.append(_Reading(*counts, max(0, lane.rss), anonymous, raw[_PROFILE.offset : _PROFILE.end]))
         return readings
 
 

@@ -14,7 +14,6 @@ from dltop.gc_gate import thread_ident
 from dltop.hook.core.ticking import SECOND
 from dltop.record.documents import Incident, SavedFrame, SavedStacks, SavedThread
 from dltop.record.names import without_secrets
-from dltop.record.stillness import at_prompt, in_model
 from dltop.record.writer import Region
 
 HOOK_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -73,14 +72,6 @@ class StackSaver:
         """By the ident that their stacks are listed under."""
         main = threading.main_thread()
         return {(thread is main and self._main_ident) or thread.ident or 0: thread for thread in threading.enumerate()}
-
-    def place(self, ident: int) -> tuple[int, bool, bool]:
-        """A number that stands for the thread's whole stack, whether it waits at a prompt, and if it is in a model."""
-        frame = other_threads_frames().get(ident)
-        stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
-        prompt = at_prompt((code.co_filename, code.co_name) for code, _ in stack) if stack else hasattr(sys, "ps1")
-        place = hash(tuple((id(code), line) for code, line in stack))
-        return place, prompt, in_model(code.co_filename for code, _ in stack)
 
     def save(self, first: list[int]) -> None:
         """Save as many threads' stacks as fit: those with an id in `first`, in that order, and then the others."""

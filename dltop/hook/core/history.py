@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from operator import sub
 
+from dltop.hook.core import watchdog
 from dltop.hook.core.fetch_tally import FetchTally
 from dltop.hook.core.ledger import Ledger
 from dltop.hook.core.slots import Slot
@@ -43,6 +44,14 @@ def _fitted(period: Period) -> bytes:
         if len(packed) <= PERIOD_BYTES:
             return packed
     return pack_note(period._replace(fetching=None, lines=(), standstill=None))
+
+
+def _epochs_begun(slot: Slot) -> int:
+    """An iterator that is dropped before its end, as one that is made for each step, has gone through no epoch."""
+    settings, words = slot.settings, slot.region.words
+    if settings.length:
+        return max(0, words[LOADER.batches] - 1) // settings.length + 1
+    return words[LOADER.epoch] + settings.extra_epochs
 
 
 class History:
@@ -98,7 +107,7 @@ class History:
             lines.append(Place(rival.name, None, rival.frame, "gil", spent.gil_ns))
         # The loop may wait for a thread that prefetches, and so for a loader that it does not call itself.
         awaited = +waits or Counter({slot: counts[0] for slot, counts in new.items()})
-        fetching, worker_rss = self.fetching.take(max(awaited, key=awaited.__getitem__), waits, now)
+        fetching, worker_rss, worker_anonymous = self.fetching.take(max(awaited, key=awaited.__getitem__), waits, now)
         period = Period(
             self._began,
             now,
@@ -108,6 +117,9 @@ class History:
             worker_rss,
             fetching,
             periods.largest(lines),
+            anonymous=max(0, watchdog.memory()[1]) or None,
+            worker_anonymous=worker_anonymous,
+            epochs=max(map(_epochs_begun, training), default=None),
         )
         self._began, self._spent, self._overrun_ns = now, so_far, 0
         return period

@@ -4,38 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-import time
-from contextlib import suppress
 
 import dltop
+from dltop.probes import procfs
 from dltop.record import clock, folder
 from dltop.record.documents import About
 from dltop.record.ranks import place_from
 
 ANCESTORS_KEPT = 6
-PARENT, STARTED = 4, 22
-
-
-def _status_field(pid: object, number: int) -> int:
-    """A field of /proc/PID/stat, numbered as in proc(5)."""
-    with open(f"/proc/{pid}/stat", "rb") as status:
-        return int(status.read().rpartition(b")")[2].split()[number - 3])
-
-
-def _ancestors() -> tuple[int, ...]:
-    chain = [os.getppid()]
-    with suppress(OSError, ValueError):
-        while len(chain) < ANCESTORS_KEPT and chain[-1] > 1:
-            chain.append(_status_field(chain[-1], PARENT))
-    return tuple(chain)
-
-
-def _starts(pids: tuple[int, ...]) -> tuple[int, ...]:
-    starts = []
-    with suppress(OSError, ValueError):
-        for pid in pids:
-            starts.append(_status_field(pid, STARTED))
-    return tuple(starts)
 
 
 def _slurm_jobs() -> tuple[str, ...]:
@@ -43,22 +19,19 @@ def _slurm_jobs() -> tuple[str, ...]:
     return tuple(filter(None, (job, array and task and f"{array}_{task}")))
 
 
-def _age_s() -> float:
-    with suppress(OSError, ValueError):
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - _status_field("self", STARTED) / os.sysconf("SC_CLK_TCK")
-    return 0.0
-
-
 def describe_process() -> About:
-    torch, ancestors = sys.modules.get("torch"), _ancestors()
+    torch, lineage = sys.modules.get("torch"), procfs.lineage(os.getpid())
+    ancestors = lineage[1 : ANCESTORS_KEPT + 1]
     return About(
         argv=tuple(str(word)[:120] for word in sys.argv[:1]),  # arguments can hold secrets
         host=os.uname().nodename,
         boot=clock.boot_id(),
         clock_offset_ns=clock.namespace_offset_ns(),
-        age_s=_age_s(),
-        ancestors=ancestors,
-        ancestor_starts=_starts(ancestors),
+        age_s=lineage[0].age_s if lineage else 0.0,
+        ancestors=tuple(each.pid for each in ancestors) or (os.getppid(),),
+        ancestor_starts=tuple(each.started_ticks for each in ancestors),
+        pid_space=procfs.pid_space(),
+        own_start=lineage[0].started_ticks if lineage else None,
         slurm_jobs=_slurm_jobs(),
         elastic="TORCHELASTIC_RUN_ID" in os.environ,
         folder=folder.chosen_folder(),

@@ -1,58 +1,66 @@
-"""Starts the keeper, and tells it when the job ends. `hook/keeper.py` says why that is a process of its own."""
+"""Hands the run file to a keeper, and tells it when the job ends."""
 
 from __future__ import annotations
 
+import _socket
+import ctypes
+import json
 import os
-import sys
-from contextlib import suppress
+import struct
+from contextlib import closing, suppress
 
-from dltop.debug_log import log
-from dltop.hook import detached
-from dltop.hook.launch import BOOT_FOLDER
+from dltop.keeper import address, starting
 from dltop.record import copies
 from dltop.record.writer import Address, RunFile
 
-PASSED_ON = ("HOME", "XDG_STATE_HOME", "DLTOP_KEEP", "DLTOP_LOG", "PYTHONHOME", "LD_LIBRARY_PATH")
+LAST_COPY_WITHIN_S = 2
 
 
 class Keeping:
-    """The keeper reads a pipe that only this process holds open, and so learns of any kind of end at once."""
+    """Only this process holds the connection open, so the keeper learns of any kind of end at once."""
 
-    def __init__(self) -> None:
-        self._pipe: Address | None = None
+    def __init__(self, file: RunFile) -> None:
+        self._file = file
+        self._connection: Address | None = None
+        os.register_at_fork(after_in_child=self._leave)
 
     @property
     def is_on(self) -> bool:
-        return self._pipe is not None
+        return self._connection is not None
 
-    def start(self, file: RunFile) -> None:
-        # In a frozen or embedded Python, `sys.executable` is the job itself.
-        is_python = os.path.basename(sys.executable or "").startswith("python") and not hasattr(sys, "frozen")
-        if not copies.most_bytes() or not is_python or detached.adopts_orphans():
-            return
-        try:
-            self._start(file)
-        except OSError as error:  # at a limit of processes or descriptors
-            log(f"hook: no keeper: {error}")
-            self.let_go()
+    def begin(self, may_start: bool) -> None:
+        """Without `may_start`, only a keeper that runs already will do."""
+        with suppress(OSError):  # at a limit of descriptors
+            if not self.is_on and not self._offer() and may_start:
+                starting.start()
+                self._offer()
 
-    def _start(self, file: RunFile) -> None:
-        reading, writing = os.pipe()
-        try:
-            status, descriptor = os.fstat(writing), file.address.checked()
-            self._pipe = Address(writing, status.st_dev, status.st_ino)
-            os.register_at_fork(after_in_child=self.let_go)
-            arguments = map(str, (file.name, descriptor, reading, os.getpid()))
-            detached.start(
-                [sys.executable, "-S", os.path.join(BOOT_FOLDER, "dltop_keeper.py"), *arguments],
-                {name: os.environ[name] for name in PASSED_ON if name in os.environ},
-                (descriptor, reading),
-            )
-        finally:
-            os.close(reading)
+    def _offer(self) -> bool:
+        if (connection := address.connect()) is None:
+            return False
+        with closing(connection):
+            descriptor = self._file.address.checked()
+            request = address.Request(self._file.name, descriptor, copies.place(), copies.most_bytes())
+            file = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor)
+            connection.sendmsg([json.dumps(request).encode()], [file], _socket.MSG_NOSIGNAL)
+            connection.setblocking(True)
+            connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVTIMEO, struct.pack("2l", LAST_COPY_WITHIN_S, 0))
+            status = os.fstat(connection.fileno())
+            self._connection = Address(connection.detach(), status.st_dev, status.st_ino)
+        return True
 
-    def let_go(self) -> None:
-        pipe, self._pipe = self._pipe, None
-        if pipe:
+    def end(self) -> None:
+        """Has the C library wait for the last copy, as its last act. Only then is the exit status known."""
+        if self._connection:
             with suppress(OSError):
-                os.close(pipe.checked())
+                libc, descriptor = ctypes.CDLL(None), self._connection.checked()
+                libc.shutdown(descriptor, _socket.SHUT_WR)
+                libc.fdopen.restype = ctypes.c_void_p
+                if stream := ctypes.c_void_p(libc.fdopen(descriptor, b"r")):
+                    libc["__cxa_atexit"](libc.fgetc, stream, None)
+
+    def _leave(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(OSError):
+                os.close(connection.checked())

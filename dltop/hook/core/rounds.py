@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from threading import Thread
 
 from dltop.hook.core import frames, guard, watchdog
 from dltop.hook.core.fetch_sampler import FetchSampler
@@ -27,7 +28,7 @@ class Rounds:
         self.switch = guard.Switch()  # its own, since it goes on after the taps are off: the exit itself may hang
         self.file, self.slots = file, slots
         self._stacks = frames.StackSaver(file.header, LONG_PHASE_NS)
-        self._progress = Progress(file.header, self._stacks)
+        self._progress = Progress(file.header)
         self.ledger = Ledger(file.header)
         self.history: History | None = None  # a launcher needs none
         self._fetch_samplers: dict[Slot, FetchSampler] = {}
@@ -40,9 +41,10 @@ class Rounds:
     @contained
     def sample(self, moment: Moment) -> None:
         words, slots = self.file.header.words, self.slots.all
+        running = frames.other_threads_frames()
+        self._progress.sample(running, self._idents, moment.at)
         if not slots or words[HEADER.ended]:
             return
-        running = frames.other_threads_frames()
         for slot in slots:
             if slot.inline and slot.waiting:
                 sampler = self._fetch_samplers.get(slot) or self._fetch_samplers.setdefault(
@@ -59,10 +61,12 @@ class Rounds:
         slots, last_tick = self.slots.all, words[HEADER.heartbeat]
         if suspended_ns := self.switch.suspended_ns(last_tick, now):
             self._progress.resumed(suspended_ns, now)
+        threads = self._stacks.threads()
+        self._idents = {thread.native_id or 0: ident for ident, thread in threads.items()}
         for slot in () if words[HEADER.ended] else slots:
             self._tend(slot, now, last_tick, suspended_ns)
         if not words[HEADER.ended]:
-            self._save_samples(slots, now)
+            self._save_samples(slots, threads, now)
         self.slots.show_overflow()
         if now // TOUCH_EVERY_NS != last_tick // TOUCH_EVERY_NS:
             self.file.touch()
@@ -71,7 +75,7 @@ class Rounds:
             self.file.header.append("footprints", now, anonymous)
         if self._stacks.due(min(words[HEADER.batch_at], _stuck_since(slots) or now), now):
             self._stacks.save(first=[words[HEADER.thread_id], *(slot.region.words[LOADER.thread_id] for slot in slots)])
-        self._progress.tick(slots, self.slots.batches, now)
+        self._progress.tick(slots, self.slots.batches, self._idents, now)
         if self.history and not words[HEADER.ended]:
             self.history.tick(slots, now)
         words[HEADER.heartbeat] = now
@@ -80,9 +84,7 @@ class Rounds:
         for sampler in self._fetch_samplers.copy().values():
             sampler.save(now, at_once=True)
 
-    def _save_samples(self, slots: list[Slot], now: int) -> None:
-        threads = self._stacks.threads()
-        self._idents = {thread.native_id or 0: ident for ident, thread in threads.items()}
+    def _save_samples(self, slots: list[Slot], threads: dict[int, Thread], now: int) -> None:
         self._fetch_samplers = {slot: self._fetch_samplers[slot] for slot in slots if slot in self._fetch_samplers}
         for sampler in self._fetch_samplers.values():
             sampler.save(now)

@@ -17,6 +17,8 @@ from dltop.hook.core.history import History
 from dltop.hook.core.keeping import Keeping
 from dltop.hook.core.rounds import Rounds
 from dltop.hook.core.slots import Slots
+from dltop.keeper import starting
+from dltop.record import copies, life
 from dltop.record.documents import About, Incident, Replicas
 from dltop.record.format2 import HEADER
 from dltop.record.layout import WORD
@@ -30,18 +32,28 @@ class Run:
         self.switch = guard.process
         self.file = RunFile(provisional=True)
         self.slots = Slots(self.file)
-        self.about, self._keeping = About(), Keeping()
+        self.about, self._keeping = About(), Keeping(self.file)
         self._joining: tuple[int, int] | None = None
         self._set_about(identity.with_rank(identity.describe_process()))
         self._rounds = Rounds(self.file, self.slots)
         self.switch.on_fault = self._note_fault
         atexit.register(self.finish)
         process = sys.modules.get("multiprocessing.process")
-        if process and process.parent_process():  # a child of multiprocessing ends without running `atexit`
+        self._is_child = bool(process and process.parent_process())
+        if self._is_child:  # a child of multiprocessing ends without running `atexit`
             sys.modules["multiprocessing.util"].Finalize(None, self.finish, exitpriority=1000)
-        exit_status.keep_in(self.file.header.raw[HEADER.exit_status * WORD :][:WORD])
+        self._record_exit_status()
+        if threading.get_native_id() == os.getpid():
+            self.file.header.words[HEADER.holds_life] = life.hold(self.file.header.spans["life"])
+        # A process that adopts orphans can hide a keeper only while it is small, and has no other thread.
+        self._keeping.begin(may_start=starting.adopts_orphans())
         self._rounds.start()
         self.switch.suspended_ns = self._rounds.switch.suspended_ns
+
+    def _record_exit_status(self) -> None:
+        """A status of zero clears the first of these words, and any other shows in the second."""
+        for word in (HEADER.status_awaited, HEADER.exit_status):
+            exit_status.keep_in(self.file.header.raw[word * WORD :][:WORD])
 
     def _note_fault(self, reason: str) -> None:
         self._rounds.switch.on = False
@@ -52,10 +64,12 @@ class Run:
             about = identity.with_rank(identity.describe_process(), self._joining)
             self._set_about(about._replace(refusal=self.file.refusal, replicas=self.about.replicas))
             self.file.header.words[HEADER.provisional] = False
-            self._keeping.start(self.file)
+            self._keeping.begin(may_start=True)
             self._rounds.history = History(self.file, self._rounds.ledger)
             if self.file.refusal:
-                left = "only its copy in the home folder" if self._keeping.is_on else "no report"
+                left = (
+                    "only its copy in the home folder" if self._keeping.is_on and copies.most_bytes() else "no report"
+                )
                 guard.warn_once(f"cannot use {self.file.refusal}; this run can be watched but will leave {left}")
 
     def tell_device(self, name: str, uuid: str | None) -> None:
@@ -79,28 +93,42 @@ class Run:
             self.file.header.write("about", about)
             log(f"hook: recording to {self.file.path}: {about}")
 
-    @contained
     def finish(self) -> None:
-        header, now = self.file.header, time.monotonic_ns()
+        """How the job ended is recorded even if the rest of the hook has turned itself off."""
+        words = self.file.header.words
+        if words[HEADER.pid] == os.getpid() and not words[HEADER.ended]:
+            self._save_last_facts()
+            try:
+                self._record_end()
+            except Exception as error:
+                guard.stand_down(error)
+            self.switch.on = False
+
+    @contained
+    def _save_last_facts(self) -> None:
         for slot in self.slots.all:
             if tap := slot.tap():
                 tap.tend()
-        self._rounds.finish(now)
+        self._rounds.finish(time.monotonic_ns())
         self.slots.show_overflow()
+
+    def _record_end(self) -> None:
+        header, now = self.file.header, time.monotonic_ns()
         if ending := _ending(now):
             frames.save_incident(header, "ending", ending)
             self._rounds.switch.on = False  # what the job was last seen doing stays on record
+            self._keeping.begin(may_start=True)  # a crash in start-up is worth keeping too
         elif header.words[HEADER.provisional] and self.file.path:
             # Its status is not known yet, so the file stays, but as the first to be pruned.
             with suppress(OSError):
                 os.utime(self.file.path, (0, 0))
         if isinstance(_last_error(), KeyboardInterrupt):
             header.words[HEADER.exit_status] = 128 + signal.SIGINT
+        elif self._is_child:  # it will not call the C library's `exit`, and any other status would be its ending
+            header.words[HEADER.status_awaited] = False
         header.words[HEADER.ended] = now
-        if ending and header.words[HEADER.provisional]:  # a crash in start-up is worth keeping too
-            self._keeping.start(self.file)
-        self._keeping.let_go()
-        self.switch.on = False
+        self._keeping.end()
+        self._record_exit_status()  # again, since the last handler runs first, and the copy must have the status
 
 
 def _last_error() -> BaseException | None:

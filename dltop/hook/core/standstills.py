@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Sequence
 
 from dltop.hook.core import watchdog
@@ -19,8 +18,7 @@ from dltop.record.periods import Standstill
 from dltop.record.writer import RunFile
 
 SHORTEST_NS = 2 * SECOND
-BUSY_HELPERS_SHARE = 0.1  # of a core
-HELPERS_READ = 32
+KEEPER_LATE_NS = 5 * SECOND
 CLOCK_TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
 
 
@@ -28,14 +26,14 @@ class Standstills:
     def __init__(self, file: RunFile) -> None:
         self._file, self._words = file, file.header.words
         self._first: tuple[int, int, int] | None = None  # when it began, and the time and CPU time at the first look
-        self._helpers = 0, 0  # the same two, for child processes at the last look
-        self._helped_at = 0
 
     def look(self, slots: Sequence[Slot], now: int) -> Standstill | None:
         waiting = [slot for slot in slots if slot.waiting]
         fetches = (self._of_fetch(slot, now) for slot in waiting)
         found, cpu_ns = next(filter(None, fetches), None) or self._of_training_thread(waiting, now)
-        if now - found.began < SHORTEST_NS:
+        # Only the keeper knows the signs of work.
+        unknown = found.loader is None and now - self._words[HEADER.alive_at] > KEEPER_LATE_NS
+        if unknown or now - found.began < SHORTEST_NS:
             return None
         if self._first is None or self._first[0] != found.began:
             self._first = found.began, now, cpu_ns
@@ -71,20 +69,17 @@ class Standstills:
 
     def _of_training_thread(self, waiting: list[Slot], now: int) -> tuple[Standstill, int]:
         words, thread_id = self._words, self._words[HEADER.thread_id]
-        (then, helpers_then_ns), self._helpers = self._helpers, (now, _helpers_cpu_ns())
-        if now - then < 2 * SHORTEST_NS and self._helpers[1] - helpers_then_ns >= BUSY_HELPERS_SHARE * (now - then):
-            self._helped_at = now
         stack = self._stack(thread_id)
         collective = unpack_note(Collective, bytes(self._file.header.spans["collective"]))
         pending = collective is not None and collective.pending and collective.at > words[HEADER.batch_at]
         found = Standstill(
-            max(words[HEADER.still_since], self._helped_at),
+            max(words[HEADER.still_since], words[HEADER.batch_at]),
             now,
             max([words[HEADER.longest_still_ns], *(slot.region.words[LOADER.longest_wait_ns] for slot in waiting)]),
             frame=_users_frame(stack),
             in_collective=pending or any(file.endswith("/distributed_c10d.py") for file, _, _ in stack),
         )
-        return found, time.process_time_ns()
+        return found, watchdog.thread_cpu_ns(thread_id) or 0
 
     def _stack(self, thread_id: int) -> Sequence[SavedFrame]:
         saved = unpack_note(SavedStacks, bytes(self._file.header.spans["stacks"]))
@@ -97,23 +92,6 @@ def _users_frame(stack: Sequence[SavedFrame]) -> SavedFrame | None:
     return next(own, None) or next((frame for frame in stack if is_third_party(frame[0])), None)
 
 
-def _stat(pid: int) -> tuple[bytes, int]:
-    """A process's name, and its CPU time with that of the children that it has waited for."""
-    head, _, rest = watchdog.read(f"/proc/{pid}/stat").rpartition(b")")
-    return head.partition(b"(")[2], sum(map(int, rest.split()[11:15])) * CLOCK_TICK_NS
-
-
 def _cpu_ns(pid: int) -> int:
-    return _stat(pid)[1]
-
-
-def _helpers_cpu_ns() -> int:
-    """Of the descendants that are not workers. A job that waits for a busy subprocess is at work."""
-    family, total_ns = [os.getpid()], 0
-    for pid in family:
-        for child in map(int, watchdog.read(f"/proc/{pid}/task/{pid}/children").split()):
-            name, cpu_ns = _stat(child)
-            if name != b"pt_data_worker" and len(family) < HELPERS_READ:
-                family.append(child)
-                total_ns += cpu_ns
-    return total_ns
+    """With that of the children that it has waited for."""
+    return sum(map(int, watchdog.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15])) * CLOCK_TICK_NS

@@ -136,11 +136,6 @@ def run_queue_delay_ns(thread_id: int) -> int:
     return schedule(thread_id)[1]
 
 
-def transferred(thread_id: int | None) -> int:
-    """The bytes that a thread, or the whole process, has read and written."""
-    return sum(_numbers(f"/proc/self/task/{thread_id}/io" if thread_id else "/proc/self/io")[:5])
-
-
 def thread_cpu_ns(thread_id: int) -> int | None:
     # `pthread_getcpuclockid` can crash on a thread that has ended, so this builds the clock's id as it does.
     with suppress(OSError):

@@ -10,6 +10,7 @@ from types import ModuleType
 from dltop.debug_log import log
 from dltop.hook import checks
 from dltop.hook.checks import order, replicas
+from dltop.hook.core import optimizer_steps
 from dltop.hook.loaders import beginning, wrappers
 from dltop.hook.loaders.worker_loop import WorkerLoop
 from dltop.hook.loaders.wrappers import Patch
@@ -61,6 +62,7 @@ def adapt_optimizer(module: ModuleType) -> None:
 
 
 def begin_recording(torch: ModuleType) -> None:
+    optimizer_steps.count_in(torch)
     beginning.beginning.torch_imported()
 
 

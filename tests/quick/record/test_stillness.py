@@ -1,7 +1,6 @@
 import random
 
 import pytest
-
 from dltop.record.stillness import Stillness, at_prompt
 
 
