@@ -11,7 +11,9 @@ from contextlib import suppress
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
+from dltop import debug_log
 from dltop.debug_log import log
+from dltop.hook.core import frame_locals
 
 
 class Switch:
@@ -79,6 +81,23 @@ def contained(method: Callable[Arguments, Result]) -> Callable[Arguments, Result
     return entry
 
 
+def optional(find: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+    """For a fact that the record can do without, such as a name, a sample or a check: a fault gives None."""
+
+    @functools.wraps(find)
+    def attempt(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        try:
+            return find(*args, **kwargs)
+        except Exception as error:
+            if raised_by_signal_handler(error.__traceback__):
+                raise
+            if debug_log.PATH:
+                log("hook: went without a fact\n" + "".join(traceback.format_exception(error)))
+            return None
+
+    return attempt
+
+
 def hide_own_frame(error: BaseException) -> None:
     """Take a wrapper out of the job's traceback. A bare `raise` keeps it out from Python 3.11 on."""
     if error.__traceback__:
@@ -94,7 +113,7 @@ def raised_by_signal_handler(link: TracebackType | None) -> bool:
     handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
     while link and link.tb_next:
         interrupted, link = link.tb_frame, link.tb_next
-        values = link.tb_frame.f_locals.values()
+        values = (value for _, value in frame_locals.of(link.tb_frame))
         arguments = (item for value in values for item in (value if type(value) is tuple else (value,)))
         if link.tb_frame.f_code in handlers or any(item is interrupted for item in arguments):
             return True
