@@ -12,6 +12,8 @@ from dltop.hook.checks import fingerprint, holdings
 from dltop.hook.checks.generators import Generators
 from dltop.hook.checks.holdings import Held
 from dltop.hook.checks.offsets import Offsets
+from dltop.hook.core.guard import optional
+from dltop.hook.core.objects import name_of
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.ticking import SECOND
 from dltop.hook.loaders.torch_private import Fetcher
@@ -26,6 +28,7 @@ GENERATORS_READ_AFTER, OFFSETS_READ_FOR = (1, 2, 4), 4
 EPOCHS_KEPT, FIRST_EPOCHS, AT_LEAST_EVERY_NS = 2, 8, 10 * SECOND
 
 
+@optional
 def begin(lane: Region, epoch: int, parent: int | None) -> EpochChecks | None:
     """`parent` is given in a worker's first epoch. A loop may start an epoch for each batch, so not all are checked.
 
@@ -53,14 +56,14 @@ class EpochChecks:
         self._offsets: Offsets | None = None
         self._batched = self._streams = False
 
-    @checks.or_silent
+    @optional
     def before(self, fetcher: Fetcher) -> bool:
         """This and `after` return whether there is more to check."""
         self._batched, self._streams = fetcher.auto_collation, hasattr(fetcher, "dataset_iter")
         if self._parent and self._parent != os.getpid():
             collate: object = fetcher.collate_fn
             collate = cast(StandIn, collate)._dltop_target if issubclass(type(collate), StandIn) else collate
-            name = type.__dict__["__name__"].__get__(type(fetcher.dataset))
+            name = name_of(type(fetcher.dataset))
             held = holdings.walk([Held(name, fetcher.dataset), Held("collate_fn", collate)])
             self._offsets, self._parent = Offsets(held, self._parent), None
             # The workers of a stream may be meant to draw the same numbers, as to shuffle its shards alike.
@@ -69,7 +72,7 @@ class EpochChecks:
             self._offsets.before()
         return True
 
-    @checks.or_silent
+    @optional
     def after(self, batch: object) -> bool:
         self._batches += 1
         saved = self._with_offsets(self._saved)
@@ -85,7 +88,7 @@ class EpochChecks:
         self._save(saved)
         return self._batches < PRINTED[-1]
 
-    @checks.or_silent
+    @optional
     def stopped(self, exhausted: bool) -> None:
         """The fetch raised, or the stream has ended."""
         saved = self._with_offsets(self._saved)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dltop.hook.checks.holdings import fields_of, module_of
+from dltop.hook.core import arrays
+from dltop.hook.core.arrays import Array
+from dltop.hook.core.guard import optional
+from dltop.hook.core.objects import fields_of, module_of, path_text
 
 CHUNKS, CHUNK_BYTES = 24, 192
 MOST_PARTS, MOST_FIELDS, ITEMS_SAMPLED = 256, 32, 8
@@ -23,69 +24,34 @@ class Fingerprint(NamedTuple):
     only_numbers: bool = False  # a row of integers, which may be indices into data that each rank holds
 
 
-class Array(NamedTuple):
-    address: int
-    shape: Sequence[int]
-    strides: Sequence[int]  # in bytes
-    item_bytes: int
-    is_integer: bool = False
-
-    def sample(self) -> bytes:
-        """All of a small array. Of a large one, a few runs of bytes that lie side by side."""
-        axes = sorted((stride, size) for stride, size in zip(self.strides, self.shape, strict=True) if size > 1)
-        run, total = self.item_bytes, self.item_bytes * math.prod(self.shape)
-        while axes and axes[0][0] == run:
-            run *= axes.pop(0)[1]
-        if not total or (not axes and total <= CHUNKS * CHUNK_BYTES):
-            return ctypes.string_at(self.address, total) if total else b""
-        chunks = []
-        for number in range(CHUNKS):
-            outer, start = divmod(int((number * GOLDEN) % 1 * total), run)
-            start = offset = max(0, min(start, run - CHUNK_BYTES))
-            for stride, size in axes:
-                outer, index = divmod(outer, size)
-                offset += index * stride
-            chunks.append(ctypes.string_at(self.address + offset, min(CHUNK_BYTES, run - start)))
-        return b"".join(chunks)
-
-    @property
-    def is_large(self) -> bool:
-        return self.item_bytes * math.prod(self.shape) > CHUNKS * CHUNK_BYTES
-
-    def rows_differ(self) -> bool:
-        if not self.shape or self.shape[0] < 2:
-            return False
-        first = Array(self.address, self.shape[1:], self.strides[1:], self.item_bytes)
-        return first.sample() != first._replace(address=self.address + (self.shape[0] - 1) * self.strides[0]).sample()
+def _bytes_in(array: Array) -> int:
+    return array.item_bytes * math.prod(array.shape)
 
 
-def of_tensor(tensor: Any) -> Array | None:
-    """None unless its numbers lie in this process's ordinary memory."""
-    torch = sys.modules["torch"]
-    kind = torch.Tensor
-    with torch._C.DisableTorchFunction():
-        plain = type(tensor).__torch_dispatch__ is kind.__torch_dispatch__ and kind.is_cpu.__get__(tensor)
-        if not plain or kind.layout.__get__(tensor) != torch.strided or kind.is_nested.__get__(tensor):
-            return None
-        try:
-            size, shape = kind.element_size(tensor), tuple(kind.size(tensor))
-            strides, address = [stride * size for stride in kind.stride(tensor)], kind.data_ptr(tensor)
-            is_integer = not kind.is_floating_point(tensor)
-            room = kind.untyped_storage(tensor).nbytes() - kind.storage_offset(tensor) * size
-        except RuntimeError:  # as inside `vmap`, it has no storage of its own
-            return None
-    reach = size + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return Array(address, shape, strides, size, is_integer) if 0 in shape or (address and reach <= room) else None
+def _sample(array: Array) -> bytes:
+    """All of a small array. Of a large one, a few runs of bytes that lie side by side."""
+    axes = sorted((stride, size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1)
+    run, total = array.item_bytes, _bytes_in(array)
+    while axes and axes[0][0] == run:
+        run *= axes.pop(0)[1]
+    if not total or (not axes and total <= CHUNKS * CHUNK_BYTES):
+        return arrays.read([(array.address, total)])
+    chunks = []
+    for number in range(CHUNKS):
+        outer, start = divmod(int((number * GOLDEN) % 1 * total), run)
+        start = offset = max(0, min(start, run - CHUNK_BYTES))
+        for stride, size in axes:
+            outer, index = divmod(outer, size)
+            offset += index * stride
+        chunks.append((array.address + offset, min(CHUNK_BYTES, run - start)))
+    return arrays.read(chunks)
 
 
-def _of_ndarray(array: Any) -> Array | None:
-    kind = sys.modules["numpy"].ndarray
-    dtype, address = kind.dtype.__get__(array), kind.__array_interface__.__get__(array)["data"][0]
-    return (
-        None
-        if dtype.hasobject
-        else Array(address, kind.shape.__get__(array), kind.strides.__get__(array), dtype.itemsize, dtype.kind in "iu")
-    )
+def _rows_differ(array: Array) -> bool:
+    if not array.shape or array.shape[0] < 2:
+        return False
+    first = Array(array.address, array.shape[1:], array.strides[1:], array.item_bytes)
+    return _sample(first) != _sample(first._replace(address=array.address + (array.shape[0] - 1) * array.strides[0]))
 
 
 def _spread(container: Any, items: Any) -> list[Any]:
@@ -98,6 +64,7 @@ def _spread(container: Any, items: Any) -> list[Any]:
     ]
 
 
+@optional
 def of(batch: object) -> Fingerprint | None:
     """None if any part cannot be read: two batches may have the same labels and other images."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
@@ -108,23 +75,28 @@ def of(batch: object) -> Fingerprint | None:
         kind = type(part)
         if len(parts) > MOST_PARTS * ITEMS_SAMPLED:
             return None
-        if issubclass(kind, torch.Tensor) or (numpy and issubclass(kind, numpy.ndarray)):
-            if (array := of_tensor(part) if issubclass(kind, torch.Tensor) else _of_ndarray(part)) is None:
+        if issubclass(kind, arrays.classes()):
+            if (array := arrays.of(part)) is None:
                 return None
-            hashed.update(repr(array.shape).encode() + (sample := array.sample()))
-            telling += [bool(sample.strip(b"\0"))] * array.is_large
+            hashed.update(repr(array.shape).encode() + (sample := _sample(array)))
+            telling += [bool(sample.strip(b"\0"))] * (_bytes_in(array) > CHUNKS * CHUNK_BYTES)
             only_numbers = only_numbers and array.is_integer and len(array.shape) < 2
-            varied = varied or array.rows_differ()
+            varied = varied or _rows_differ(array)
         elif kind is str or kind is bytes:
             cut = part[:CHUNK_BYTES] + part[:: 1 + len(part) // CHUNK_BYTES] + part[-CHUNK_BYTES:]
             hashed.update(ascii((len(part), cut)).encode())
             only_numbers = False
-        elif module_of(part).partition(".")[0] in ("pathlib", "datetime"):
-            hashed.update(ascii(str(part)).encode())
+        elif path := path_text(part):
+            hashed.update(ascii(path).encode())
+            only_numbers = False
+        elif module_of(kind) == "datetime":  # without its time zone, which may be the job's code
+            hashed.update(repr([x for x in part.__reduce__()[1] if type(x) is bytes or type(x) is int]).encode())
             only_numbers = False
         elif part is None or any(kind is plain for plain in (bool, int, float, torch.dtype, torch.device)):
             hashed.update((hex(part) if kind is int else repr(part)).encode())
-        elif numpy and issubclass(kind, numpy.generic) and module_of(part) == "numpy":
+        elif numpy and issubclass(kind, numpy.generic) and module_of(kind) == "numpy":
+            if issubclass(kind, numpy.void):  # unlike other scalars, a record is a view of its array's memory
+                return None
             hashed.update(part.tobytes()[:CHUNK_BYTES])
         elif container := next((base for base in (list, tuple) if issubclass(kind, base)), None):
             parts += (items := _spread(container, part))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import random
 import sys
@@ -12,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
-from dltop.hook.checks import fingerprint
-from dltop.hook.checks.holdings import Held, module_of
+from dltop.hook.checks.holdings import Held
+from dltop.hook.core import arrays
+from dltop.hook.core.guard import optional
+from dltop.hook.core.objects import module_of
 from dltop.record.documents import GeneratorUse
 
 MOST_GENERATORS, MOST_NAME = 12, 120
@@ -26,9 +27,11 @@ _HARMLESS_THREADS = ("QueueFeederThread", "_pin_memory_loop", "TMonitor", "tqdm_
 _forked_among_threads = False
 
 
+@optional
 def note_threads() -> None:
     """Before workers start. Reading a torch generator takes its mutex, which a fork during a draw leaves locked."""
     global _forked_among_threads
+    _forked_among_threads = True
     others = (f"{t.name} {type(t).__name__}" for t in threading.enumerate() if t is not threading.current_thread())
     _forked_among_threads = any(not any(word in other for word in _HARMLESS_THREADS) for other in others)
 
@@ -49,7 +52,7 @@ def _of_twister(words: Sequence[int], position: int) -> State:
 
 def _of_numpy(bits: Any) -> State | None:
     # A lock that another thread held at the fork stays locked, and reading the state may take it.
-    if not module_of(bits).startswith("numpy.") or not bits.lock.acquire(blocking=False):
+    if not module_of(type(bits)).startswith("numpy.") or not bits.lock.acquire(blocking=False):
         return None
     bits.lock.release()
     whole = bits.state
@@ -60,6 +63,7 @@ def _of_numpy(bits: Any) -> State | None:
     return State(_digest(repr(values).encode()), "pcg" if name == "PCG64" else "other", state)
 
 
+@optional
 def state_of(generator: Any) -> State | None:
     """None for anything but a generator that can be read."""
     kind, numpy, torch = type(generator), sys.modules.get("numpy.random"), sys.modules["torch"]
@@ -73,8 +77,8 @@ def state_of(generator: Any) -> State | None:
     is_free = generator is torch.default_generator or not _forked_among_threads  # torch has just seeded that one
     if kind is torch.Generator and is_free and generator.device.type == "cpu":
         saved = generator.get_state()
-        if memory := fingerprint.of_tensor(saved):
-            return State(_digest(ctypes.string_at(memory.address, memory.shape[0])), "torch", generator.initial_seed())
+        if memory := arrays.of(saved):
+            return State(_digest(arrays.read([(memory.address, memory.reach)])), "torch", generator.initial_seed())
     return None
 
 

@@ -9,9 +9,10 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count, islice
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from dltop.hook.core.objects import bases_of, fields_of, members_of, module_of
 from dltop.record.origins import package_of
 
 MOST_OBJECTS, MOST_ITEMS, MOST_FIELDS, MOST_GLOBALS = 600, 32, 96, 512
@@ -32,29 +33,6 @@ class Held(NamedTuple):
     path: str  # such as `Images.transform.rng`
     value: Any
     among_many: bool = False  # the path passes through a list or a dictionary
-
-
-def _classes(thing: object) -> Sequence[type]:
-    classes: Sequence[type] = type.__getattribute__(type(thing), "__mro__")
-    return classes
-
-
-def _members(kind: type) -> Any:
-    return type.__getattribute__(kind, "__dict__")
-
-
-def module_of(thing: object) -> str:
-    with suppress(AttributeError):
-        module = type.__dict__["__module__"].__get__(type(thing))
-        return module if type(module) is str else ""
-    return ""
-
-
-def fields_of(thing: object) -> dict[str, Any] | None:
-    getter: Any = next((_members(base)["__dict__"] for base in _classes(thing) if "__dict__" in _members(base)), None)
-    is_plain = type(getter) is GetSetDescriptorType or type(getter) is MemberDescriptorType
-    fields = getter.__get__(thing) if is_plain else None
-    return fields if type(fields) is dict else None
 
 
 def _is_the_users(module: object) -> bool:
@@ -78,9 +56,9 @@ def _of_object(held: Held) -> Iterator[Held]:
     path, thing, among_many = held
     for name, value in list(islice((fields_of(thing) or {}).items(), MOST_FIELDS)):
         yield Held(f"{path}.{name if type(name) is str else '?'}", value, among_many)
-    for base in _classes(thing):
-        if _is_the_users(_members(base).get("__module__")):
-            for name, value in list(islice(_members(base).items(), MOST_FIELDS)):
+    for base in bases_of(type(thing)):
+        if _is_the_users(members_of(base).get("__module__")):
+            for name, value in list(islice(members_of(base).items(), MOST_FIELDS)):
                 if type(value) is MemberDescriptorType:
                     with suppress(AttributeError):
                         yield Held(f"{path}.{name}", value.__get__(thing), among_many)
@@ -102,7 +80,7 @@ def _inside(held: Held) -> Iterator[Held]:
         yield held._replace(value=value.__self__)
     elif kind is functools.partial:
         yield from (held._replace(value=part) for part in (value.func, *value.args, *value.keywords.values()))
-    elif not issubclass(kind, (type, ModuleType)) and module_of(value).partition(".")[0] not in _LIBRARIES:
+    elif not issubclass(kind, (type, ModuleType)) and module_of(kind).partition(".")[0] not in _LIBRARIES:
         yield from _of_object(held)
 
 

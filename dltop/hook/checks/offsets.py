@@ -16,8 +16,9 @@ from contextlib import suppress
 from itertools import islice
 from types import FunctionType
 
-from dltop.hook.checks.holdings import Held, module_of
+from dltop.hook.checks.holdings import Held
 from dltop.hook.core import watchdog
+from dltop.hook.core.objects import module_of, name_of
 from dltop.record.documents import MovedFile
 from dltop.record.names import MAX_NAME, without_secrets
 
@@ -44,8 +45,8 @@ def _is_a_lock(value: object) -> bool:
     """Workers that take turns may seek in one file."""
     if type(value) is FunctionType:
         return not _LOCKING_CALLS.isdisjoint(value.__code__.co_names)
-    is_shared = module_of(value).startswith(("multiprocessing.synchronize", "filelock", "fasteners"))
-    return is_shared and type(value).__name__.endswith(("Lock", "Semaphore"))
+    is_shared = module_of(type(value)).startswith(("multiprocessing.synchronize", "filelock", "fasteners"))
+    return is_shared and name_of(type(value)).endswith(("Lock", "Semaphore"))
 
 
 class Offsets:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from dltop.hook import checks
 from dltop.hook.checks import own_part
 from dltop.hook.core import callers, roles
+from dltop.hook.core.guard import optional
 from dltop.hook.core.lineage import MAX_NAME, nothing
+from dltop.hook.core.objects import attribute, name_of, number, of_class
 from dltop.hook.core.slots import Slot
 from dltop.hook.loaders import batching, samples
-from dltop.hook.loaders.lengths import attribute, number, of_class
 from dltop.record.documents import LoopChecks
 
 # A sampler may shuffle whole batches, or always put the largest first, so one batch is not enough.
@@ -47,7 +48,7 @@ def _shuffler(chain: Sequence[object]) -> object:
     """The sampler that is meant to shuffle, by its own setting, its name or its `set_epoch`."""
     for sampler in reversed(chain):
         setting = attribute(sampler, "shuffle")
-        by_kind = _SHUFFLES.search(type(sampler).__name__) or (sampler is chain[-1] and of_class(sampler, "set_epoch"))
+        by_kind = _SHUFFLES.search(name_of(type(sampler))) or (sampler is chain[-1] and of_class(sampler, "set_epoch"))
         if setting is True or (by_kind and setting is not False):
             return sampler
     return None
@@ -93,7 +94,7 @@ class Orders:
         self._begun = caller.path, weakref.ref(shuffler)
         return True
 
-    @checks.or_silent
+    @optional
     def see(self, slot: Slot, index: object) -> bool:
         """Returns whether it wants more."""
         labels = samples.labels_of(index[:INDICES_TAKEN] if type(index) is list else [index])
@@ -116,7 +117,7 @@ class Orders:
         self._latest = path, _Pass(order, sampler, dataset, epochs)
         if comparable:
             self._has_varied |= epochs == 1
-            name, can_be_set = type(sampler()).__name__[:MAX_NAME], bool(of_class(sampler(), "set_epoch"))
+            name, can_be_set = name_of(type(sampler()))[:MAX_NAME], bool(of_class(sampler(), "set_epoch"))
             saved = self._saved._replace(sampler=name, has_set_epoch=can_be_set, has_varied=self._has_varied)
             self._save(slot, saved._replace(same_orders=epochs))
 
@@ -129,7 +130,7 @@ class Orders:
 _orders: weakref.WeakKeyDictionary[Slot, Orders] = weakref.WeakKeyDictionary()
 
 
-@checks.or_silent
+@optional
 def begin(slot: Slot, batches_before: int, among_ranks: bool) -> Orders | None:
     """At the start of an epoch. Gives what is to be shown the first indices, if anything is."""
     if not checks.are_on():

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Literal
 
 from dltop.hook.core import guard, run
-from dltop.hook.core.guard import contained, hide_own_frame
-from dltop.hook.loaders.lengths import attribute
+from dltop.hook.core.guard import contained, hide_own_frame, optional
+from dltop.hook.core.objects import attribute
 from dltop.record.documents import Replicas
 
 Method = Callable[..., object]
@@ -26,15 +25,17 @@ class _Groups:
 
     @contained
     def note(self, kind: Kind, owner: object, path: Sequence[str]) -> None:
+        if (ranks := self._ranks_if_new(owner, path)) and len(ranks) > 1 and (current := run.current(confirm=False)):
+            current.tell_replicas(Replicas(kind, min(ranks), len(ranks)))
+
+    @optional  # torch may not have made the group
+    def _ranks_if_new(self, owner: object, path: Sequence[str]) -> list[int]:
         for name in path:
             owner = attribute(owner, name)
         if owner is None or id(owner) == self._last:
-            return
-        self._last, ranks = id(owner), []
-        with suppress(AttributeError, KeyError, TypeError, ValueError):  # a group that torch did not make
-            ranks = sys.modules["torch.distributed"].get_process_group_ranks(owner)
-        if len(ranks) > 1 and (current := run.current(confirm=False)):
-            current.tell_replicas(Replicas(kind, min(ranks), len(ranks)))
+            return []
+        self._last = id(owner)
+        return list(sys.modules["torch.distributed"].get_process_group_ranks(owner))
 
 
 _groups = _Groups()

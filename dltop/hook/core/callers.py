@@ -11,6 +11,7 @@ import traceback
 from typing import Literal, NamedTuple
 
 from dltop.hook.core.frames import HOOK_FOLDER
+from dltop.hook.core.guard import optional
 from dltop.record.documents import SavedFrame
 from dltop.record.origins import is_third_party, package_of
 
@@ -53,11 +54,17 @@ def _purposes(place: str) -> tuple[Purpose | None, Purpose | None]:
 
 
 def caller() -> Caller:
+    return _from_stack() or Caller()
+
+
+@optional
+def _from_stack() -> Caller:
     path, site, users, packaged, evaluator = 0, None, None, None, None
     purpose: Purpose | None = None
     in_generator = own_loop = constructing = False
     for frame, line in traceback.walk_stack(sys._getframe()):
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        code, module = frame.f_code, dict.get(frame.f_globals, "__name__")
+        module = module if type(module) is str else ""
         file, function = code.co_filename, code.co_name
         if module.partition(".")[0] in _PASSING_ON or file.startswith(HOOK_FOLDER):
             continue

@@ -7,6 +7,7 @@ from types import FrameType
 
 from dltop.hook.core import variables
 from dltop.hook.core.frames import HOOK_FOLDER
+from dltop.hook.core.guard import optional
 from dltop.hook.core.ticking import SECOND, Gil, Moment
 from dltop.record import stages
 from dltop.record.documents import FetchProfile, SlowFile, Spot
@@ -36,10 +37,10 @@ def fetching_frames(frame: FrameType | None) -> list[FrameType]:
     return []
 
 
-def _call(frame: FrameType, readable: bool) -> stages.Call:
+def _call(frame: FrameType) -> stages.Call:
     code = frame.f_code
     named_by_class = code.co_name in stages.OBJECT_CALLS or code.co_name in stages.DATASET_CALLS
-    owner = variables.owner_of(frame) if named_by_class and readable else None
+    owner = variables.owner_of(frame) if named_by_class else None
     owner = owner or stages.owner_in(getattr(code, "co_qualname", ""))
     line = frame.f_lineno or code.co_firstlineno
     return stages.Call(code.co_filename, line, code.co_name, owner, bool(code.co_flags & inspect.CO_GENERATOR))
@@ -48,19 +49,20 @@ def _call(frame: FrameType, readable: bool) -> stages.Call:
 class FetchSampler:
     def __init__(self, lane: Region, save_every_ns: int = SAVE_EVERY_NS) -> None:
         self._lane, self._save_every_ns = lane, save_every_ns
-        self._counts: dict[Spot, list[float]] | None = None  # recent, late among those, and in all
-        self._slow: dict[str, SlowFile] = {}
-        self._saved_at = 0
+        # Each epoch's new worker goes on from the counts that the last one left: recent, late among those, and in all.
+        before = unpack_note(FetchProfile, bytes(lane.spans["profile"])) or FetchProfile()
+        self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
+        self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
         self._changed = False
         self._interrupted: Spot | None = None
         self._looks = 0  # for the present sample's file
 
+    @optional
     def sample(self, innermost: FrameType | None, moment: Moment) -> None:
         phase = self._lane.words[FETCH.state] & PHASE_MASK
         if phase not in (Phase.FETCHING, Phase.COLLATING) or not (frames := fetching_frames(innermost)):
             return
-        readable = not self._lane.words[FETCH.traced] and not variables.may_be_traced(frames)
-        calls = [_call(frame, readable) for frame in reversed(frames[-MAX_CALLS:])]
+        calls = [_call(frame) for frame in reversed(frames[-MAX_CALLS:])]
         found = stages.find(calls, phase == Phase.COLLATING)
         spot = Spot(*found[:3], found.at[:3], *found[4:])
         # Python code cannot be stopped in its last 5 ms before it gives up the GIL. Those are booked to where the
@@ -72,21 +74,13 @@ class FetchSampler:
             self._interrupted = spot if package_of(calls[-1].file) is None else None
         elif blurred and self._interrupted:
             spot, blurred = self._interrupted, False
-        counts = self._continued().setdefault(spot, [0, 0, 0])
+        counts = self._counts.setdefault(spot, [0, 0, 0])
         counts[0] += moment.count
         counts[1] += moment.count * blurred
         counts[2] += moment.count
         self._changed = True
-        if phase == Phase.FETCHING and readable:
+        if phase == Phase.FETCHING:
             self._note_file(frames, moment.at)
-
-    def _continued(self) -> dict[Spot, list[float]]:
-        """Each epoch's new worker goes on from the counts that the last one left."""
-        if self._counts is None:
-            before = unpack_note(FetchProfile, bytes(self._lane.spans["profile"])) or FetchProfile()
-            self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
-            self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
-        return self._counts
 
     def _note_file(self, frames: list[FrameType], now: int) -> None:
         words, room = self._lane.words, self._lane.spans["file"]
@@ -104,6 +98,7 @@ class FetchSampler:
             if file not in self._slow or self._slow[file].seen_ns < age_ns:
                 self._slow[file] = SlowFile(file, index, age_ns)
 
+    @optional
     def save(self, now: int, at_once: bool = False) -> None:
         if not self._changed or (now - self._saved_at < self._save_every_ns and not at_once):
             return
@@ -111,7 +106,7 @@ class FetchSampler:
         self._changed, self._saved_at = False, now
         files = sorted(self._slow.copy().values(), key=lambda slow: -slow.seen_ns)[: 2 * SLOWEST_KEPT]
         self._slow = {slow.file: slow for slow in files}
-        for counts in list(self._continued().values()):
+        for counts in list(self._counts.values()):
             counts[:2] = counts[0] * fading, counts[1] * fading
         kept = MAX_SPOTS
         while kept and not self._lane.write("profile", FetchProfile(now, self._largest(kept), tuple(files[:kept]))):
@@ -119,7 +114,7 @@ class FetchSampler:
 
     def _largest(self, kept: int) -> tuple[Spot, ...]:
         """The lines that do not fit still count for their stage."""
-        table = self._continued().copy()  # a worker that is leaving saves from its own thread
+        table = self._counts.copy()  # a worker that is leaving saves from its own thread
         for spot in sorted(table, key=lambda spot: -table[spot][0])[kept:]:
             moved = table.pop(spot)
             merged = table.setdefault(Spot(spot.stage, spot.package), [0, 0, 0])

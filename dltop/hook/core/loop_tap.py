@@ -12,7 +12,8 @@ from time import monotonic_ns, process_time_ns, thread_time_ns
 from typing import Generic, TypeVar
 
 from dltop.hook.core import frames, gpu_gaps, guard
-from dltop.hook.core.guard import contained
+from dltop.hook.core.guard import contained, optional
+from dltop.hook.core.objects import name_of
 from dltop.hook.core.run import Run
 from dltop.hook.core.slots import Slot
 from dltop.hook.core.watchdog import SECOND
@@ -25,6 +26,11 @@ TICK_NS = SECOND
 # These are used for every batch, and looking a name up in an enum or a named tuple is slow.
 STATE, BATCH_COUNT, WAIT_NS, LEFT_AT = LOADER.state, LOADER.batches, LOADER.wait_ns, LOADER.left_at
 OUTSIDE, WAITING = int(Phase.OUTSIDE), int(Phase.WAITING)
+
+
+def described(incident: Incident, error: BaseException) -> Incident:
+    """With the exception's type at the least."""
+    return optional(frames.with_error)(incident, error) or incident._replace(exception=name_of(type(error)))
 
 
 class Unrecorded:
@@ -148,6 +154,7 @@ class LoopTap(Generic[Iterator]):
             self.survey(self.slot, iterator, self.slot.drawn + 1)  # without workers, the sampler has only now begun
         self._note_usage(now, words[BATCH_COUNT] + 1)
 
+    @optional
     def _note_usage(self, now: int, batches: int, ended: bool = False) -> None:
         slot, slots, settings = self.slot, self.run.slots, self.slot.settings
         lap = max(0, self.delivered - 1) // settings.length if settings.repeats and settings.length else 0
@@ -172,7 +179,8 @@ class LoopTap(Generic[Iterator]):
             if self.delivered:
                 self._note_usage(now, self.words[BATCH_COUNT], ended=True)
         elif isinstance(error, Exception):
-            self.report(self.explain(iterator, frames.with_error(Incident("error", now), error)))
+            incident = described(Incident("error", now), error)
+            self.report(optional(self.explain)(iterator, incident) or incident)
 
     def mid_epoch(self) -> bool:
         return self.words[LOADER.closed_epoch] != self.epoch

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dltop.hook.core.callers import Caller
+from dltop.hook.core.guard import optional
 
 Role = Literal["train", "validation"]
 # A loop may draw many batches before its first step, so only a spell this long shows that it trains on none.
 QUIET_NS = 900_000_000
 
 
+@optional
 def grad_enabled() -> bool | None:
     ask = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
     return bool(ask()) if ask else None

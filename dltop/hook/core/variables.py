@@ -2,46 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
 import io
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from itertools import islice
 from types import FrameType
 
+from dltop.hook.core import frame_locals, objects
+from dltop.hook.core.guard import optional
 from dltop.record.names import MAX_WORDS, file_among, file_in_command, may_be_secret
 
 MAX_FRAMES, MAX_ITEMS = 40, 12
-_USES_ITS_LOCALS = frozenset(("locals", "vars", "exec", "eval"))
-_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 # The attribute that names the file, by the package whose object it is.
 _NAMING = {"PIL": "filename", "tarfile": "name", "zipfile": "filename", "subprocess": "args", "requests": "url"}
-_UNSHARED = 3  # references to a frame's dict: the frame's, this module's variable, and the argument of `getrefcount`
 
 
-def _variables(frame: FrameType) -> dict[str, object]:
-    """Before Python 3.13, reading `f_locals` leaves a copy in the frame, which would keep its values alive."""
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED or not _USES_ITS_LOCALS.isdisjoint(code.co_names) or frame.f_trace:
-        return {}
-    left_in_frame = frame.f_locals
-    variables = dict(left_in_frame)
-    if type(left_in_frame) is dict and sys.getrefcount(left_in_frame) == _UNSHARED:
-        left_in_frame.clear()
-    return variables
-
-
-def may_be_traced(frames: Iterable[FrameType]) -> bool:
-    """When a trace function returns, Python copies that dict back into the frame. It must not be emptied then."""
-    return any("event" in frame.f_code.co_varnames[1 : frame.f_code.co_argcount] for frame in frames)
-
-
+@optional
 def owner_of(frame: FrameType) -> str | None:
     code = frame.f_code
     if not code.co_argcount or code.co_varnames[0] != "self":
         return None
-    variables = _variables(frame)
-    return type(variables["self"]).__name__ if "self" in variables else None
+    return next((objects.name_of(type(value)) for name, value in frame_locals.of(frame) if name == "self"), None)
 
 
 def _is_a_command(name: str, items: Sequence[object]) -> bool:
@@ -52,13 +32,12 @@ def _is_a_command(name: str, items: Sequence[object]) -> bool:
 
 def _texts(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, str]]:
     kind = type(value)
-    package = str(type.__dict__["__module__"].__get__(kind)).partition(".")[0]
     if may_be_secret(name):
         return
     if issubclass(kind, str):  # NumPy's strings too
         yield name, str.__str__(value)
-    elif package == "pathlib":
-        yield name, str(value)
+    elif path := objects.path_text(value):
+        yield name, path
     elif not depth:
         return
     elif (type(value) is tuple or type(value) is list) and _is_a_command(name, value):
@@ -69,24 +48,28 @@ def _texts(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, str]
         for item in value if len(value) <= MAX_ITEMS and name not in ("paths", "files", "urls", "shards") else ():
             yield from _texts(name, item, 0)
     elif type(value) is dict:
-        for key, item in value.items() if len(value) <= 2 * MAX_ITEMS else ():
+        for key, item in list(value.items()) if len(value) <= 2 * MAX_ITEMS else ():
             if type(key) is str:
                 yield from _texts(key, item, 0)
-    elif kind in _FILES:
-        with suppress(AttributeError, ValueError):  # it wraps something that has no name, or no longer does
-            if type(raw := getattr(value, "raw", None) or getattr(value, "buffer", value)) in _FILES:
-                yield from _texts("file", raw.name, 0) if type(raw) is io.FileIO else _texts(name, raw, depth)
-    elif package in _NAMING:
-        with suppress(AttributeError):
-            attribute = _NAMING[package]
-            yield from _texts(attribute, object.__getattribute__(value, "__dict__").get(attribute), 1)
+    elif type(value) is io.TextIOWrapper:
+        yield from _texts(name, value.buffer, depth)
+    elif type(value) is io.BufferedReader or type(value) is io.BufferedRandom:
+        yield from _texts(name, value.raw, depth)
+    elif kind is io.FileIO:
+        yield from _texts("file", objects.attribute(value, "name"), 0)
+    elif naming := _NAMING.get(objects.module_of(kind).partition(".")[0]):
+        yield from _texts(naming, objects.attribute(value, naming), 1)
 
 
+@optional
+def _texts_of(name: str, value: object) -> list[tuple[str, str]]:
+    """One variable may be half built, or change as it is read. The others still count."""
+    return list(_texts(name, value))
+
+
+@optional
 def file_in(frames: Iterable[FrameType]) -> str | None:
     """The path, URL, shard or key that these frames, innermost first, are working on."""
-    return file_among(
-        text
-        for frame, _ in zip(frames, range(MAX_FRAMES), strict=False)
-        for name, value in _variables(frame).items()
-        for text in _texts(name, value)
-    )
+    # The job's objects are let go before the slower work on their texts.
+    found = [_texts_of(*variable) for frame in islice(frames, MAX_FRAMES) for variable in frame_locals.of(frame)]
+    return file_among(text for texts in found for text in texts or ())

@@ -9,7 +9,7 @@ import weakref
 from time import monotonic_ns
 
 from dltop.hook.core import callers, guard, roles, run
-from dltop.hook.core.guard import contained
+from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.lineage import MAX_NAME, Origin
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.slots import Slot
@@ -47,6 +47,7 @@ class QueueTap(LoopTap[None]):
         self._note_fill()
         return super().batch_facts(iterator, now)
 
+    @optional
     def tend(self) -> None:
         self._note_fill()
         alive = {thread.ident: thread for thread in threading.enumerate()}
@@ -58,6 +59,7 @@ class QueueTap(LoopTap[None]):
                 self._puts.by_thread.pop(ident, None)
         self.region.write("producers", Producers(tuple(sorted(producers)[:MAX_PRODUCERS])))
 
+    @optional
     def _note_fill(self) -> None:
         if (queue := self._queue()) is not None:
             self.words[LOADER.queue_size] = queue._qsize()  # `qsize` would take the queue's lock

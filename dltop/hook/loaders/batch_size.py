@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
-from typing import Any
 
+from dltop.hook.core import arrays
+from dltop.hook.core.guard import optional
+from dltop.hook.core.objects import parts_of
 from dltop.record.fields import UNKNOWN
 from dltop.record.format2 import FETCH
 
-MAX_OBJECTS = 2048
 NUMBER_BYTES = 8
 NOT_KNOWN = UNKNOWN, UNKNOWN
 
@@ -20,43 +20,29 @@ def note(batch: object, lane: memoryview) -> tuple[int, int]:
     return size, tensors
 
 
+@optional
 def measure(batch: object) -> tuple[int, int, int] | None:
     """Its bytes, tensors and pinnable bytes, unless it has too many parts or one of unknown size.
 
     torch pins only tensors, and raises if one of them is on a device already.
     """
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
+    of_numpy = (numpy.ndarray, numpy.generic) if numpy else ()
     size = tensors = in_tensors = 0
     on_device = False
-    parts: list[Any] = [batch]  # their types are told apart by hand, since `isinstance` and `==` can run the job's code
-    for part in parts:
-        kind = type(part)
-        if issubclass(kind, torch.Tensor):
-            with torch._C.DisableTorchFunction():
-                if part.layout != torch.strided:
-                    return None
-                in_tensors += torch.Tensor.numel(part) * torch.Tensor.element_size(part)
-                on_device = on_device or not torch.Tensor.is_cpu.__get__(part)
-            tensors += 1
-        elif kind is int or kind is float or kind is bool:
+    for part in parts_of(batch, (*arrays.PLAIN, torch.Tensor, *of_numpy)):
+        kind = type(part)  # types are told apart by hand, since `isinstance` and `==` can run the job's code
+        if kind is int or kind is float or kind is bool:
             size += NUMBER_BYTES
         elif kind is bytes or kind is str or kind is bytearray:
             size += len(part)
-        elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
-            size += part.nbytes
-        elif part is not None and not _add_contents(part, parts):
+        elif issubclass(kind, torch.Tensor) and arrays.is_plain_tensor(part):
+            with torch._C.DisableTorchFunction():
+                in_tensors += torch.Tensor.numel(part) * torch.Tensor.element_size(part)
+                on_device = on_device or not torch.Tensor.is_cpu.__get__(part)
+            tensors += 1
+        elif issubclass(kind, of_numpy):
+            size += next(base for base in of_numpy if issubclass(kind, base)).nbytes.__get__(part)
+        elif part is not None:
             return None
     return size + in_tensors, tensors, 0 if on_device else in_tensors
-
-
-def _add_contents(part: Any, parts: list[Any]) -> bool:
-    container: Any = next((base for base in (list, tuple, dict, deque) if issubclass(type(part), base)), None)
-    if container is None:
-        try:
-            container, part = dict, object.__getattribute__(part, "__dict__")
-        except AttributeError:
-            return False
-    if not issubclass(type(part), container) or len(parts) + container.__len__(part) > MAX_OBJECTS:
-        return False
-    parts += dict.values(part) if container is dict else container.__iter__(part)
-    return True

@@ -6,7 +6,10 @@ import gc
 from types import CellType, FrameType, GeneratorType
 from typing import Any
 
-from dltop.hook.loaders.lengths import MAX_DEPTH, Lengths, attribute, number, of_class, place_of
+from dltop.hook.core import frame_locals
+from dltop.hook.core.guard import optional
+from dltop.hook.core.objects import attribute, number, of_class
+from dltop.hook.loaders.lengths import MAX_DEPTH, Lengths, place_of
 from dltop.record.documents import Settings
 
 MAX_OBJECTS = 64
@@ -32,6 +35,7 @@ def unwrapped(dataset: object) -> object:
     return attribute(dataset, "dataset") if sharded else dataset
 
 
+@optional
 def keeps_order(sampler: object) -> bool:
     """Whether it is known not to shuffle."""
     innermost = samplers_in(sampler)[-1] if sampler is not None else None
@@ -40,6 +44,7 @@ def keeps_order(sampler: object) -> bool:
     return place == "torch:SequentialSampler.__iter__" or in_parts
 
 
+@optional
 def with_batching(settings: Settings, iterator: object, loader: object) -> Settings:
     """`iterator` is one that torch has started, and `loader` is None if it is gone."""
     chain, dataset = samplers_in(attribute(iterator, "_index_sampler")), attribute(iterator, "_dataset")
@@ -104,15 +109,15 @@ def _epoch(chain: list[object], running: object, loader: object, lengths: Length
 
 def _seen_by_sampler(sampler: object, running: object) -> tuple[object, int] | None:
     """A dataset and its length. torch's two default samplers ask for that as they start, and hold on to it."""
-    place, length = place_of(of_class(sampler, "__iter__")), None
+    place = place_of(of_class(sampler, "__iter__"))
+    length: object = None
     if place == "torch:SequentialSampler.__iter__":
         ranges = [each for each in _iterators_in(running) if type(each) is _RANGE_ITERATOR]
         whole = ranges[0].__reduce__()[1][0] if len(ranges) == 1 else None
         length = whole.stop if isinstance(whole, range) and whole.stop else None
     elif place in _SHUFFLING:
-        # Only torch's own frame is read, because reading one leaves a copy of its variables in it.
         frames = (each.gi_frame for each in _iterators_in(running) if _is_shuffling(each))
-        length = next((frame.f_locals.get("n") for frame in frames if frame), None)
+        length = next((dict(frame_locals.of(frame)).get("n") for frame in frames if frame), None)
     return (attribute(sampler, "data_source"), length) if type(length) is int else None
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import resource
 import struct
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,8 +16,9 @@ from time import monotonic, monotonic_ns, process_time_ns, thread_time_ns
 from typing import cast
 
 from dltop.hook.checks import fetching as checking
-from dltop.hook.core import frames, guard, variables
-from dltop.hook.core.guard import contained
+from dltop.hook.core import guard, variables
+from dltop.hook.core.guard import contained, optional
+from dltop.hook.core.loop_tap import described
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.watchdog import SECOND
 from dltop.hook.loaders import batch_size, samples
@@ -62,6 +62,7 @@ def marked_if_innermost(subset: object, indices: Sequence[object]) -> Iterable[o
     return indices
 
 
+@optional
 def save_key(region: Region, batch_keys: Callable[[], Sequence[object]]) -> None:
     """Write the text of the key that the lane is on.
 
@@ -153,7 +154,6 @@ class FetchTap:
             self.on_index = None
         if self._to_time:
             self._slowest, self._cpu_before = (UNKNOWN, UNKNOWN), thread_time_ns()
-            words[FETCH.traced] = sys.gettrace() is not None or sys.getprofile() is not None
         plain = index if self._plain and type(index) is list and index and type(index[0]) is int else None
         words[SAMPLE] = plain[0] if plain and 0 <= plain[0] < 2**63 else UNKNOWN
         self.began = now = monotonic_ns()
@@ -173,6 +173,7 @@ class FetchTap:
             return _Sized(self.marking(index, range(self._ordinal, self._ordinal + len(index))), len(index))
         return None
 
+    @optional
     def _begin_indexed(self, dataset: object, index: object, may_mark: bool) -> Iterable[object] | None:
         chain, inner = samples.subset_chain(dataset)
         whole = not self._batched and type(samples.plain(index)) is list
@@ -331,18 +332,23 @@ class FetchTap:
             words[FETCH.exhausted] = 1
         elif isinstance(error, Exception):
             self.save_key()
-            lane = FetchLane(self.region.read, 0, self.region.section)
-            lane.update_state()
-            sample, text = lane.sample()
             incident = Incident("error", now, epoch=self.epoch, task=self.task, phase=words[STATE] & PHASE_MASK)
-            raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            file = variables.file_in(reversed(raising)) if incident.phase == FETCHING else None
-            self.fail(frames.with_error(incident._replace(sample=sample, sample_text=text, file=file), error))
+            incident = self._with_sample(incident, error) or incident
+            self.fail(described(incident, error))
             if words[FETCH.sample_kind] == SampleKind.ORDINAL:  # the stream may go on from there
                 self._ordinal = words[SAMPLE] + 1
         else:
             return  # sys.exit in a sample: leave the sample marked
         words[STATE] = now << PHASE_BITS | IDLE
+
+    @optional
+    def _with_sample(self, incident: Incident, error: Exception) -> Incident:
+        lane = FetchLane(self.region.read, 0, self.region.section)
+        lane.update_state()
+        sample, text = lane.sample()
+        raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        file = variables.file_in(reversed(raising)) if incident.phase == FETCHING else None
+        return incident._replace(sample=sample, sample_text=text, file=file)
 
     def fail(self, incident: Incident) -> None:
         self.failure = incident

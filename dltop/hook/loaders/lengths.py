@@ -7,43 +7,16 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import CodeType, FunctionType
 from typing import Any
 
-MAX_DEPTH, MAX_LENGTH = 12, 2**62
+from dltop.hook.core.objects import MAX_NUMBER, attribute, number, of_class
+
+MAX_DEPTH = 12
 _CONTAINERS = (list, tuple, range, dict, str, bytes)
 _BOOKKEEPING = frozenset(("RESUME", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN", "RETURN_VALUE"))
 _SYNONYMS = {"LOAD_FAST_BORROW": "LOAD_FAST", "CALL_FUNCTION": "CALL", "LOAD_SMALL_INT": "LOAD_CONST"}
 _SYNONYMS |= {"RETURN_CONST": "LOAD_CONST"}
-
-
-def of_class(owner: object, name: str) -> object:
-    """What an object's class defines. This is `inspect.getattr_static` in part, at a fifth of its cost."""
-    for base in type.__getattribute__(type(owner), "__mro__"):
-        if name in (members := type.__getattribute__(base, "__dict__")):
-            return members[name]
-    return None
-
-
-def attribute(owner: object, name: str) -> object:
-    """A stored attribute. One that a property or `__getattr__` would compute is None, or the property itself."""
-    found = of_class(owner, name)
-    if type(found) is MemberDescriptorType:
-        try:
-            return found.__get__(owner)
-        except (AttributeError, TypeError):
-            return None
-    if type(found) is property or type(of_class(owner, "__dict__")) is not GetSetDescriptorType:
-        return found
-    try:
-        return dict.get(object.__getattribute__(owner, "__dict__"), name, found)
-    except (AttributeError, TypeError):  # it is a class, or a type made in C that has no plain dictionary
-        return None
-
-
-def number(owner: object, name: str) -> int | None:
-    value = attribute(owner, name)
-    return value if type(value) is int and 0 <= value < MAX_LENGTH else None
 
 
 def place_of(function: object) -> str:
@@ -98,7 +71,7 @@ class Lengths:
         self._depth += 1
         length = self._of(sized)
         self._depth -= 1
-        return length if type(length) is int and 0 <= length < MAX_LENGTH else None
+        return length if type(length) is int and 0 <= length < MAX_NUMBER else None
 
     def _of(self, sized: Any) -> object:
         kind, torch, numpy = type(sized), sys.modules["torch"], sys.modules.get("numpy")

@@ -13,7 +13,7 @@ from time import monotonic_ns
 
 from dltop import gc_gate
 from dltop.hook.checks import generators, order
-from dltop.hook.core.guard import contained
+from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.loop_tap import OUTSIDE, STATE, WAITING, LoopTap
 from dltop.hook.core.run import Run
 from dltop.hook.core.slots import Slot
@@ -106,7 +106,7 @@ class PoolTap(LoopTap[PoolIterator]):
         if self._orders and not self._orders.see(self.slot, index):
             self._orders = None
         keys = index if iterator._auto_collation else [index]
-        if type(keys) is list and keys and type(keys[0]) in KEY_TYPES:
+        if type(keys) is list and keys and issubclass(type(keys[0]), KEY_TYPES):
             self._keys_sent.append((iterator._send_idx, keys))
 
     @contained
@@ -188,6 +188,7 @@ class PoolTap(LoopTap[PoolIterator]):
             if self.words[STATE] & PHASE_MASK == WAITING and monotonic_ns() - self.asked_at > LONG_WAIT_NS:
                 self._save_key_for(self.words[LOADER.next_worker])
 
+    @optional
     def _save_key_for(self, worker: int) -> None:
         """A worker that has died, or hangs while it holds the GIL, cannot save its sample's key itself."""
         if self._keys_sent and 0 <= worker < len(self._offsets):
@@ -220,6 +221,7 @@ class PoolTap(LoopTap[PoolIterator]):
                 if failure and failure.kind == "hook":
                     raise RuntimeError(f"in worker {worker}, {failure.message}")
 
+    @optional
     def _report_deaths(self, iterator: PoolIterator | None) -> Incident | None:
         """Save the first death among the workers, before new ones take over their lanes."""
         processes = getattr(iterator, "_workers", ())
@@ -244,6 +246,7 @@ def _weakly(tap: PoolTap) -> Callable[[], object]:
     return lambda: (alive := reference()) and alive.receiving()
 
 
+@optional
 def _start_method(iterator: PoolIterator) -> str | None:
     names = {"ForkProcess": "fork", "SpawnProcess": "spawn", "ForkServerProcess": "forkserver"}
     chosen = names.get(type(iterator._workers[0]).__name__) if iterator._workers else None

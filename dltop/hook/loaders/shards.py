@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import os
 import sys
-from types import GetSetDescriptorType
 from typing import Any
 
+from dltop.hook.core.guard import optional
+from dltop.hook.core.objects import bases_of, fields_of, module_of, name_of
 from dltop.record.ranks import place_from
 
 MAX_OBJECTS = 128
@@ -17,6 +18,7 @@ MAX_OBJECTS = 128
 OWN_NAMES = ("shards", "shard_urls", "shard_paths", "shard_files", "shard_list")
 
 
+@optional
 def count(dataset: object) -> int | None:
     """The shards that this rank's workers share out, or None if that is not known or sets no limit."""
     return _Walk().stream(dataset)
@@ -28,9 +30,7 @@ class _Walk:
 
     def _fields(self, thing: object) -> dict[str, Any]:
         self._left -= 1
-        getter = next((vars(base)["__dict__"] for base in _bases(thing) if "__dict__" in vars(base)), None)
-        fields = getter.__get__(thing) if self._left > 0 and type(getter) is GetSetDescriptorType else None
-        return fields if type(fields) is dict else {}
+        return (fields_of(thing) or {}) if self._left > 0 else {}
 
     def stream(self, dataset: object) -> int | None:
         if not _is_stream(dataset):
@@ -88,16 +88,11 @@ class _Walk:
 def _is_stream(thing: object) -> bool:
     # `issubclass` would ask an abstract base class, whose hooks may be the job's.
     stream = sys.modules["torch.utils.data"].IterableDataset
-    return any(base is stream for base in _bases(thing)) or _derives_from(thing, "datasets", "IterableDataset")
-
-
-def _bases(thing: object) -> tuple[type, ...]:
-    bases: tuple[type, ...] = type.__getattribute__(type(thing), "__mro__")
-    return bases
+    return any(base is stream for base in bases_of(type(thing))) or _derives_from(thing, "datasets", "IterableDataset")
 
 
 def _derives_from(thing: object, package: str, name: str) -> bool:
-    return any(base.__name__ == name and str(base.__module__).startswith(f"{package}.") for base in _bases(thing))
+    return any(name_of(base) == name and module_of(base).startswith(f"{package}.") for base in bases_of(type(thing)))
 
 
 def _items(value: Any) -> list[object]:

@@ -9,17 +9,22 @@ from time import monotonic_ns
 from typing import Any
 
 from dltop.hook.core import callers, guard, roles, run
-from dltop.hook.core.guard import contained
+from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.lineage import MAX_NAME, Origin, nothing
 from dltop.hook.core.loop_tap import LoopTap
+from dltop.hook.core.objects import attribute, name_of, number
 from dltop.hook.core.slots import Slot
 from dltop.hook.loaders import batching, samples, shards
 from dltop.hook.loaders.births import births
 from dltop.hook.loaders.inline_tap import InlineTap
-from dltop.hook.loaders.lengths import attribute, number
 from dltop.hook.loaders.pool_tap import PoolTap
 from dltop.hook.loaders.torch_private import ITERABLE_KIND
 from dltop.record.documents import Settings
+
+
+@optional
+def _name_of(dataset: object) -> str:
+    return name_of(type(samples.subset_chain(batching.unwrapped(dataset))[1]))[:MAX_NAME]
 
 
 def _settings(source: object, prefix: str) -> Settings:
@@ -28,11 +33,10 @@ def _settings(source: object, prefix: str) -> Settings:
     def field(name: str, default: object = None) -> Any:
         return getattr(source, prefix + name, default)
 
-    dataset = type(samples.subset_chain(batching.unwrapped(field("dataset")))[1]).__name__[:MAX_NAME]
     workers, prefetch = int(field("num_workers", 0)), field("prefetch_factor")
     return Settings(
         kind="iterable" if getattr(source, "_dataset_kind", None) == ITERABLE_KIND else "map",
-        dataset=dataset,
+        dataset=_name_of(field("dataset")) or "loader",
         num_workers=workers,
         prefetch_factor=int(prefetch) if workers and prefetch else None,
         persistent_workers=bool(field("persistent_workers")),
@@ -49,7 +53,7 @@ def _weakly(dataset: object) -> Callable[[], object]:
 
 
 def _origin(iterator: object, loader: object, settings: Settings, sampler: object) -> Origin:
-    signature = settings, *(type(each).__name__ for each in batching.samplers_in(sampler))
+    signature = settings, *(name_of(type(each)) for each in batching.samplers_in(sampler))
     origin = Origin(signature, callers.caller(), monotonic_ns(), roles.grad_enabled(), iterator=weakref.ref(iterator))
     if loader is None:
         return origin
@@ -59,9 +63,10 @@ def _origin(iterator: object, loader: object, settings: Settings, sampler: objec
     )
 
 
+@optional
 def _survey(slot: Slot, iterator: object, drawn: int) -> None:
     settings = slot.settings._replace(shards=shards.count(attribute(iterator, "_dataset")))
-    settings = batching.with_batching(settings, iterator, slot.owner())
+    settings = batching.with_batching(settings, iterator, slot.owner()) or settings
     if settings.length and not settings.repeats:
         # An iterator that was restored from a checkpoint, or begun before the hook, has only the rest to give.
         earlier = max(0, (number(iterator, "_num_yielded") or 0) - drawn)
@@ -82,7 +87,7 @@ class Taps:
             if (current := run.current()) is None:
                 return None
             slot = current.slots.claim(origin, settings)
-            slot.usage.in_order = batching.keeps_order(sampler)
+            slot.usage.in_order = bool(batching.keeps_order(sampler))
             tap: LoopTap[Any] = (PoolTap if pooled else InlineTap)(current, slot)
             tap.survey = _survey
             tap.open_epoch()  # under the lock, since an open epoch is what marks the slot as taken

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from dltop.gc_gate import thread_ident
 from dltop.hook.core import frames, guard, run, watchdog
 from dltop.hook.core.fetch_sampler import SAVE_EVERY_NS, FetchSampler
-from dltop.hook.core.guard import contained
+from dltop.hook.core.guard import contained, optional
+from dltop.hook.core.loop_tap import described
+from dltop.hook.core.objects import name_of
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.ticking import Moment
 from dltop.hook.loaders.fetch_tap import IDLE, FetchTap, TimedCollate
@@ -91,12 +93,16 @@ class WorkerTap(FetchTap):
         if type(task) is int:
             self.words[FETCH.done_task] = task
         self._unsent.append((self.epoch, task if type(task) is int else UNKNOWN, monotonic_ns()))
-        if type(data).__name__ == ERROR_RESULT and self.began < self._took_at:
-            # It was raised before any fetch: by worker_init_fn, or by an iterable's __iter__.
-            name, text = vars(data)["exc_type"].__name__, vars(data)["exc_msg"]
-            message = frames.shortened(text.strip().rpartition("\n")[2].partition(": ")[2])
-            incident = Incident("error", monotonic_ns(), epoch=self.epoch, task=task, phase=int(Phase.STARTING))
-            self.fail(incident._replace(exception=name, message=message))
+        if name_of(type(data)) == ERROR_RESULT and self.began < self._took_at:
+            self._failed_to_start(task, data)
+
+    @optional
+    def _failed_to_start(self, task: int | None, wrapper: object) -> None:
+        """It was raised before any fetch: by worker_init_fn, or by an iterable's __iter__."""
+        name, text = name_of(vars(wrapper)["exc_type"]), vars(wrapper)["exc_msg"]
+        message = frames.shortened(text.strip().rpartition("\n")[2].partition(": ")[2])
+        incident = Incident("error", monotonic_ns(), epoch=self.epoch, task=task, phase=int(Phase.STARTING))
+        self.fail(incident._replace(exception=name, message=message))
 
     @contained
     def pickled(self) -> None:
@@ -114,7 +120,7 @@ class WorkerTap(FetchTap):
     def dropped(self, error: BaseException) -> None:
         if self._unsent:
             epoch, task, _ = self._unsent.popleft()
-            self.fail(frames.with_error(Incident("lost", monotonic_ns(), epoch=epoch, task=task), error))
+            self.fail(described(Incident("lost", monotonic_ns(), epoch=epoch, task=task), error))
 
     def fail(self, incident: Incident) -> None:
         # The loop will meet the earliest failure first, so a prefetched one must not replace it.
@@ -128,7 +134,11 @@ class WorkerTap(FetchTap):
     @contained
     def sample(self, moment: Moment) -> None:
         if self.words[FETCH.state] & PHASE_MASK != IDLE:
-            self._sampler.sample(frames.other_threads_frames().get(self._ident), moment)
+            self._sample(moment)
+
+    @optional
+    def _sample(self, moment: Moment) -> None:
+        self._sampler.sample(frames.other_threads_frames().get(self._ident), moment)
 
     @contained
     def tick(self) -> None:
@@ -145,10 +155,11 @@ class WorkerTap(FetchTap):
         busy = state & PHASE_MASK != IDLE or (bool(self._unsent) and now - since > STUCK_FEEDER_NS)
         stuck = busy and self._stacks.due(since, now)
         if stuck:
-            self._stacks.save(first=[words[FETCH.thread_id]])
+            optional(self._stacks.save)(first=[words[FETCH.thread_id]])
         if stuck or now - self._vitals_at >= VITALS_EVERY_NS:
             self._save_vitals(now)
 
+    @optional
     def _save_vitals(self, now: int) -> None:
         words = self.words
         self._vitals_at = now
