@@ -78,7 +78,7 @@ class HeaderWords(NamedTuple):
     heartbeat: int
     ended: int
     rss: int
-    unrecorded: int  # iterators that found every loader lane taken
+    unrecorded: int  # iterators that had to do without a loader lane of their own
     provisional: int  # 1 while the process has only imported torch, as a launcher does too
     exit_status: int  # what the process gave to exit(); 0 until then
     thread_id: int  # of the training thread
@@ -130,6 +130,9 @@ class LoaderWords(NamedTuple):
     empty_epochs: int  # how many in a row have run to their end without a batch
     new_loader_epoch: int  # the last whose DataLoader object was not that of the epoch before
     receive_cpu_ns: int  # for reading and unpickling one batch: a running mean
+    errors: int  # the exceptions that it has raised into the loop
+    sized_batches: int  # about one a second, of those that hold a tensor or an array
+    sized_elements: int  # in those tensors and arrays, as the loop got them
 
 
 class FetchWords(NamedTuple):
@@ -169,7 +172,6 @@ class FetchWords(NamedTuple):
     batches_to_time: int  # how many more have each of their samples timed
     pinnable_bytes: int  # in the last batch that was sized
     file_mark: int  # as `key_mark`, for the span `file`
-    traced: int  # 1 while a debugger or a profiler is set on the thread
     checked_at: int  # when the last epoch began whose data was checked
 
 

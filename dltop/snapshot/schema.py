@@ -387,6 +387,7 @@ class Loader(NamedTuple):
     receive_cpu_ms: float | None = None
     pinnable_bytes: int | None = None  # in a recent batch's CPU tensors; 0 if any tensor is on a device
     checks: DataChecks | None = None
+    errors: int | None = None  # the exceptions that it has raised into the loop
 
     @property
     def fetchers(self) -> tuple[Worker, ...]:
