@@ -130,6 +130,7 @@ class HookedLoader:
             epoch_progress=epochs.progress,
             epoch_left_s=epochs.left_s(self.joiner.joined, start, now) if at.family else None,
             checks=self._checks.of(self.lane, fetch_lanes),
+            errors=words.errors if words.errors >= 0 else None,
         )
 
     def _take_in(self, now: int, resumed_at: int) -> None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dltop.hook.core.guard import optional
 from dltop.hook.core.objects import of_class, parts_of
 
 MOST_BYTES_READ = 8192
@@ -96,6 +97,7 @@ def _of_ndarray(array: Any) -> Array | None:
     return None if dtype.hasobject else Array(address, shape, strides, dtype.itemsize, dtype.kind in "iu")
 
 
+@optional
 def elements_in(batch: object) -> int:
     """Of all the tensors and arrays in it, on whichever device."""
     torch, arrays, total = sys.modules.get("torch"), classes(), 0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from time import monotonic_ns, process_time_ns, thread_time_ns
 from typing import Generic, TypeVar
 
-from dltop.hook.core import frames, gpu_gaps, guard
+from dltop.hook.core import arrays, frames, gpu_gaps, guard
 from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.objects import name_of
 from dltop.hook.core.run import Run
@@ -23,6 +23,7 @@ from dltop.record.format2 import LOADER
 
 Iterator = TypeVar("Iterator")
 TICK_NS = SECOND
+MOST_ELEMENTS = 2**36  # a view can have any number, and years of these must add up in one word
 # These are used for every batch, and looking a name up in an enum or a named tuple is slow.
 STATE, BATCH_COUNT, WAIT_NS, LEFT_AT = LOADER.state, LOADER.batches, LOADER.wait_ns, LOADER.left_at
 OUTSIDE, WAITING = int(Phase.OUTSIDE), int(Phase.WAITING)
@@ -107,7 +108,7 @@ class LoopTap(Generic[Iterator]):
             self.words[STATE] = now << PHASE_BITS | WAITING
 
     @contained
-    def got(self, iterator: Iterator) -> None:
+    def got(self, iterator: Iterator, batch: object) -> None:
         if self.opening:
             return
         # `asked_at` is read before the clock, so the wait is not negative even if two threads share the iterator.
@@ -133,7 +134,7 @@ class LoopTap(Generic[Iterator]):
         self._histogram[bucket_of(wait_ns)] += 1
         if wait_ns > self._longest_ns:
             self._longest_ns = words[LOADER.longest_wait_ns] = wait_ns
-        self._end_wait(now, 1)
+        self._end_wait(now, 1, batch)
 
     def _leave_out_suspension(self, now: int) -> int:
         """Moves the start of the wait up by the time that the process was suspended in it, and returns that start."""
@@ -170,17 +171,22 @@ class LoopTap(Generic[Iterator]):
     def raised(self, iterator: Iterator, error: BaseException, was_opening: bool) -> None:
         if self.opening and not was_opening:
             return
-        self.opening = False
-        now = monotonic_ns()
-        self._leave_out_suspension(now)
-        self._end_wait(now, 0)
+        now = self.done_waiting()
         if isinstance(error, StopIteration):
             self._close_epoch(now, now - self.asked_at, complete=True)
             if self.delivered:
                 self._note_usage(now, self.words[BATCH_COUNT], ended=True)
         elif isinstance(error, Exception):
+            self.words[LOADER.errors] += 1
             incident = described(Incident("error", now), error)
             self.report(optional(self.explain)(iterator, incident) or incident)
+
+    def done_waiting(self) -> int:
+        """Without a batch. Returns the time."""
+        self.opening, now = False, monotonic_ns()
+        self._leave_out_suspension(now)
+        self._end_wait(now, 0)
+        return now
 
     def mid_epoch(self) -> bool:
         return self.words[LOADER.closed_epoch] != self.epoch
@@ -195,6 +201,9 @@ class LoopTap(Generic[Iterator]):
     def attach(self, iterator: Iterator) -> None:
         """Called once torch has started the epoch."""
 
+    def detach(self) -> None:
+        """Called when its lanes pass to another loader."""
+
     def batch_facts(self, iterator: Iterator, now: int) -> tuple[int, int, int, int]:
         """The batch's task number, and its sampler, receive and pin times."""
         return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
@@ -206,7 +215,7 @@ class LoopTap(Generic[Iterator]):
     def tend(self) -> None:
         """Called by the watchdog, on its own thread, and at exit."""
 
-    def _end_wait(self, now: int, batches: int) -> None:
+    def _end_wait(self, now: int, batches: int, batch: object = None) -> None:
         words = self.words
         left = self._left_at or self.asked_at
         words[STATE] = now << PHASE_BITS | OUTSIDE
@@ -215,9 +224,9 @@ class LoopTap(Generic[Iterator]):
         if self._gaps:
             self._gaps.stop(now, now - left)
         if now >= self.slot.tick_due:
-            self._tick(left, now, batches)
+            self._tick(left, now, batches, batch)
 
-    def _tick(self, left: int, now: int, batches: int) -> None:
+    def _tick(self, left: int, now: int, batches: int, batch: object) -> None:
         words = self.words
         self.slot.tick_due = now + TICK_NS
         tick = Tick(
@@ -239,6 +248,9 @@ class LoopTap(Generic[Iterator]):
         self.run.refresh_rank()
         if batches:
             self._note_usage(now, words[BATCH_COUNT])
+            if elements := arrays.elements_in(batch):
+                words[LOADER.sized_elements] += min(elements, MOST_ELEMENTS)
+                words[LOADER.sized_batches] += 1
 
     def _note_thread(self) -> None:
         background = threading.get_ident() != threading.main_thread().ident

@@ -1,10 +1,13 @@
-"""Gives each loader its lanes, reusing them so that the file stays the same size."""
+"""Gives each loader its lanes, reusing them so that the file, and the work of going through them, stay bounded."""
 
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from functools import partial
+from time import monotonic_ns
+from typing import Literal, NamedTuple, Protocol
 
 from dltop.hook.core import lineage
 from dltop.hook.core.callers import Caller
@@ -19,6 +22,8 @@ from dltop.record.layout import WORD, Section
 from dltop.record.writer import Region, RunFile
 
 NO_LOADER = 0  # in place of a serial, for a worker's lane that serves none
+SHARED_NAME = "other loaders"
+IDLE_NS = 10_000_000_000
 
 
 class Tap(Protocol):
@@ -33,13 +38,14 @@ class Tap(Protocol):
 class Slot:
     """One loader lane, with the lanes of whoever fetches for it."""
 
-    def __init__(self, region: Region, in_file: bool) -> None:
-        self.region, self.in_file = region, in_file  # `Slots.show_overflow` says what becomes of the others
+    def __init__(self, region: Region) -> None:
+        self.region = region
         self.origin = Origin((), Caller(), 0, None)  # of its latest iterator
         self.usage = Usage()
         self.overlaps = False  # an iterator that seemed to be replaced has gone on
         self.settings = Settings()
         self.tap: Callable[[], Tap | None] = nothing  # the iterator's tap, weakly
+        self.evict: Callable[[Slot], None] | None = None  # parts that iterator from the slot, if that can be done
         self.worker_offsets: list[int] = []
         self.inline: Region | None = None
         self.gaps: GapTimer | None = None
@@ -69,6 +75,11 @@ class Slot:
         """A loop that counts its batches never asks for the one after the last, and so never ends its iterator."""
         return not self.settings.repeats and 0 < self.drawn == self.settings.length
 
+    @property
+    def is_needed(self) -> bool:
+        """Its iterator may have more to give."""
+        return self.tap() is not None and (self.in_epoch or self.settings.persistent_workers)
+
     def is_free_for(self, new: Origin) -> bool:
         """In `batches = iter(loader)`, the old iterator is dropped only after the new one is made.
 
@@ -95,9 +106,15 @@ class Slot:
             self.region.write("settings", settings)
 
 
+class _Reference(weakref.ref[object]):
+    __slots__ = ("key",)
+    key: int
+
+
 class _Replaced(NamedTuple):
     """An iterator that was alive when another took its slot. Its workers keep their lanes until it is dropped."""
 
+    iterator: _Reference
     origin: Origin
     slot: Slot
     settings: Settings
@@ -111,38 +128,49 @@ class Slots:
         self._file = file
         self.all: list[Slot] = []
         self._spare_workers: list[int] = []
-        self._replaced: list[_Replaced] = []
+        self._replaced: dict[int, _Replaced] = {}  # by the iterator's id
+        self._dropped: list[_Reference] = []  # those of them that have since been freed
+        self._shared: dict[str, Slot] = {}
         self._worker_lanes = self._earlier_batches = 0
-        self._window: tuple[Region, Region] | None = None  # the lanes that show one of the slots in memory
-        self._shown: tuple[Slot, int, int] | None = None
 
     @property
     def batches(self) -> int:
         return self._earlier_batches + sum(slot.region.words[LOADER.batches] for slot in self.all)
 
-    def claim(self, origin: Origin, settings: Settings) -> Slot:
-        """The slot of the same loader, as the user thinks of it; else a new one."""
+    def claim(self, origin: Origin, settings: Settings) -> Slot | None:
+        """The slot of the same loader, as the user thinks of it; else a new one, if room can be made."""
         self._free_lanes_of_dropped()
         kin = [(found, slot) for slot in self.all if (found := lineage.kinship(slot.origin, origin))]
         free = [(found, -slot.origin.at, slot) for found, slot in kin if slot.is_free_for(origin)]
         if free:
             slot = max(free, key=lambda choice: choice[:2])[2]
             self._hand_over(slot)
+        elif blank := self._blank(settings):
+            slot = self._named(blank, origin, settings._replace(site=origin.caller.site, frame=origin.caller.frame))
         else:
-            slot = self._named(origin, settings)
+            return None
         slot.origin, slot.usage.caller = origin, origin.caller
         slot.describe(slot.settings._replace(site=origin.caller.site, frame=origin.caller.frame))
         return slot
 
+    def shared(self, kind: Literal["map", "watched"]) -> Slot:
+        """The slot for all iterators of this kind that have none of their own."""
+        if kind not in self._shared:
+            slot = self._shared[kind] = self._added(Slot(self._new(LOADER_LANE)))
+            self._named(slot, slot.origin._replace(name=SHARED_NAME), Settings(kind=kind))
+        self._file.header.words[HEADER.unrecorded] += 1
+        return self._shared[kind]
+
     def take_back(self, iterator: object) -> tuple[Slot, int] | None:
         """For an iterator that was wrongly thought to be replaced: a slot of its own, and the batches it had given."""
-        was = next((each for each in self._replaced if each.origin.iterator() is iterator), None)
-        if was is None:
+        self._free_lanes_of_dropped()
+        if (was := self._replaced.get(id(iterator))) is None or (slot := self._blank(was.settings)) is None:
             return None
-        self._replaced.remove(was)
-        was.slot.count_epochs(-1 if was.drawn else 0)
+        del self._replaced[id(iterator)]
+        if was.slot in self.all:
+            was.slot.count_epochs(-1 if was.drawn else 0)
         # Its workers go on marking their batches with the old epoch's number, which is no count of this slot's epochs.
-        slot = self._named(was.origin, was.settings._replace(role=None, extra_epochs=1 - was.epoch))
+        self._named(slot, was.origin, was.settings._replace(role=None, extra_epochs=1 - was.epoch))
         slot.region.words[LOADER.epoch] = slot.region.words[LOADER.closed_epoch] = was.epoch - 1
         slot.origin, slot.usage.caller, slot.worker_offsets = was.origin, was.origin.caller, was.offsets
         slot.overlaps = was.slot.overlaps = True
@@ -168,21 +196,12 @@ class Slots:
 
     def inline_lane(self, slot: Slot) -> Region:
         if slot.inline is None:
-            slot.inline = self._new(INLINE_LANE) if slot.in_file else self._file.lane_in_memory(INLINE_LANE)
+            slot.inline = self._new(INLINE_LANE)
         slot.inline.words[FETCH.worker], slot.inline.words[FETCH.loader] = UNKNOWN, slot.region.words[LOADER.serial]
         return slot.inline
 
     def show_overflow(self) -> None:
-        """Loaders beyond the file's limit are recorded in memory. This copies the one in use to the file."""
-        if self._window and (hidden := [slot for slot in self.all if not slot.in_file]):
-            waiting = min((s for s in hidden if s.waiting), key=lambda s: s.region.words[LOADER.state], default=None)
-            slot = waiting or max(hidden, key=lambda slot: slot.region.words[LOADER.state])
-            shown = slot, slot.region.words[LOADER.state], slot.region.words[LOADER.abandoned_epoch]
-            if shown != self._shown or waiting:
-                self._shown, (loader, inline) = shown, self._window
-                if slot.inline:
-                    inline.raw[:] = slot.inline.raw
-                loader.raw[:] = slot.region.raw
+        """Every slot is in the file."""
 
     def _new(self, lane: Section) -> Region:
         return self._file.address.map(self._file.add_lane(lane), lane)
@@ -204,19 +223,24 @@ class Slots:
         self._spare_workers += offsets
 
     def _free_lanes_of_dropped(self) -> None:
-        for was in [each for each in self._replaced if each.origin.iterator() is None]:
-            self._replaced.remove(was)
-            self._spare(was.offsets)
+        while self._dropped:
+            if was := self._replaced.pop(self._dropped.pop().key, None):
+                self._spare(was.offsets)
+
+    def _set_aside(self, slot: Slot, iterator: object) -> None:
+        reference = _Reference(iterator, self._dropped.append)
+        reference.key, epoch = id(iterator), slot.region.words[LOADER.epoch]
+        was = _Replaced(reference, slot.origin, slot, slot.settings, slot.worker_offsets, epoch, slot.drawn)
+        self._replaced[reference.key] = was
 
     def _hand_over(self, slot: Slot) -> None:
         """Parts a slot from its last iterator."""
         settings, iterator = slot.settings, slot.origin.iterator()
-        if iterator is not None and slot.tap() and (slot.in_epoch or settings.persistent_workers):
-            offsets, epoch = slot.worker_offsets, slot.region.words[LOADER.epoch]
-            self._replaced.append(_Replaced(slot.origin, slot, settings, offsets, epoch, slot.drawn))
+        if iterator is not None and slot.is_needed:
+            self._set_aside(slot, iterator)
             if not slot.is_spent or settings.persistent_workers:
                 vars(iterator)["_dltop"] = None  # if it is used again after all, it asks for a new tap
-            slot.worker_offsets = [copy for offset in offsets if (copy := self._moved(offset)) is not None]
+            slot.worker_offsets = [copy for offset in slot.worker_offsets if (copy := self._moved(offset)) is not None]
         if settings.repeats and settings.length:
             slot.count_epochs(max(0, slot.drawn - 1) // settings.length)
 
@@ -229,35 +253,50 @@ class Slots:
             os.pwrite(self._file.address.checked(), content, copy + start)
         return copy
 
-    def _named(self, origin: Origin, settings: Settings) -> Slot:
-        slot = self._blank()
+    def _named(self, slot: Slot, origin: Origin, settings: Settings) -> Slot:
         name = lineage.name_for(origin, settings.dataset or "", {each.settings.name for each in self.all})
         slot.describe(settings._replace(name=name))
         return slot
 
-    def _blank(self) -> Slot:
-        # A live tap may have persistent workers that still write to their lanes.
-        unused = [slot for slot in self.all if slot.tap() is None]
-        if len(self.all) < MAX_LOADERS:
-            slot = Slot(self._new(LOADER_LANE), in_file=True)
-        elif unused:
-            slot = self._recycle(min(unused, key=lambda slot: (not slot.in_file, slot.region.words[LOADER.left_at])))
-        else:
-            self._window = self._window or (self._new(LOADER_LANE), self._new(INLINE_LANE))
-            self._file.header.words[HEADER.unrecorded] += 1
-            slot = Slot(self._file.lane_in_memory(LOADER_LANE), in_file=False)
+    def _blank(self, settings: Settings) -> Slot | None:
+        own = [slot for slot in self.all if slot not in self._shared.values()]
+        if len(own) < MAX_LOADERS:
+            return self._added(Slot(self._new(LOADER_LANE)))
+        if unused := [slot for slot in own if slot.tap() is None]:
+            return self._recycled(min(unused, key=lambda slot: slot.region.words[LOADER.left_at]))
+        # A shared slot tells nothing of workers, so a loader that has some may take a slot that is in use.
+        now, idle_ns = monotonic_ns(), 0 if settings.num_workers else IDLE_NS
+        idle = (x for x in own if not x.is_needed or now - x.region.words[LOADER.left_at] >= idle_ns)
+        old = min((slot for slot in idle if slot.evict and not slot.waiting), key=partial(_worth, now), default=None)
+        if old is None or old.evict is None:
+            return None
+        if old.worker_offsets and (iterator := old.origin.iterator()) is not None:  # they may still write
+            self._set_aside(old, iterator)
+            for offset in old.worker_offsets:
+                self._file.store(offset, {FETCH.loader: NO_LOADER})
+            old.worker_offsets = []
+        old.evict(old)
+        return self._recycled(old)
+
+    def _added(self, slot: Slot) -> Slot:
         for word in (LOADER.next_task, LOADER.next_worker, LOADER.queue_size):
             slot.region.words[word] = UNKNOWN
         slot.settings = Settings(name="")
         self.all = [*self.all, slot]  # a new list: the watchdog may be reading the old one
         return slot
 
-    def _recycle(self, old: Slot) -> Slot:
+    def _recycled(self, old: Slot) -> Slot:
         self.all = [slot for slot in self.all if slot is not old]
         self._earlier_batches += old.region.words[LOADER.batches]
         self._spare(old.worker_offsets)
-        slot = Slot(old.region, old.in_file)
+        slot = Slot(old.region)
         slot.inline = old.inline
         for region in filter(None, (slot.region, slot.inline)):
             region.raw[:] = self._file.blank_lane(region.section)
-        return slot
+        return self._added(slot)
+
+
+def _worth(now: int, slot: Slot) -> tuple[bool, float, int]:
+    """The loader that trains keeps its slot through a crowd of newer ones, but not for ever once it is left."""
+    words = slot.region.words
+    return slot.is_needed, words[LOADER.batches] / max(1, now - words[LOADER.left_at]), words[LOADER.left_at]

@@ -66,7 +66,7 @@ def _next(self: _Proxy) -> object:
         hide_own_frame(error)
         tap.raised(None, error, False)
         raise
-    tap.got(None)
+    tap.got(None, item)
     return item
 
 

@@ -14,6 +14,7 @@ from dltop.hook.core.lineage import MAX_NAME, Origin
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.slots import Slot
 from dltop.hook.iterables.proxy import proxy_of
+from dltop.hook.loaders import sharing
 from dltop.hook.loaders.births import births
 from dltop.record.documents import Producer, Producers, Settings
 from dltop.record.format2 import LOADER
@@ -89,8 +90,10 @@ class _Watch:
         with run.lock:
             if (current := run.current()) is None:
                 return None
-            slot = current.slots.claim(origin, settings)
-            tap = LoopTap[None](current, slot) if queue is None else QueueTap(current, slot, queue)
+            if (slot := current.slots.claim(origin, settings)) is None:
+                tap = sharing.guest(current, inline=False)
+            else:
+                tap = LoopTap[None](current, slot) if queue is None else QueueTap(current, slot, queue)
             tap.open_epoch()
             return tap
 

@@ -124,7 +124,8 @@ class FetchTap:
         self.failure: Incident | None = None
         self._histogram = region.spans["histogram"].cast("q")
         self._collating = self._cpu_before = self._process_cpu = 0
-        self._samples = self._ordinal = 0
+        self._samples = 0
+        self.ordinal = 0  # how many items of a stream came before
         self._slowest = (UNKNOWN, UNKNOWN)
         self._keys: Sequence[object] = ()  # of the batch in hand, if they are not indices
         self._batched = True
@@ -135,10 +136,15 @@ class FetchTap:
     def open_epoch(self, epoch: int, parent: int | None = None) -> None:
         words = self.words
         self._checks = checking.begin(self.region, epoch, parent)
-        words[EPOCH_DONE] = words[FETCH.exhausted] = self._ordinal = 0
+        words[EPOCH_DONE] = words[FETCH.exhausted] = self.ordinal = 0
         words[FETCH.done_task] = UNKNOWN
         words[FETCH.epoch] = self.epoch = epoch
         self._plain = False
+
+    def take_turn(self, epoch: int, task: int) -> None:
+        """In a lane that other fetchers write to as well."""
+        self.epoch, self.task, self._plain = epoch, task, False
+        self.words[FETCH.exhausted] = 0
 
     def begin_counting_cpu(self) -> None:
         """For a worker, where handing a batch over costs far more than measuring it closely."""
@@ -168,9 +174,9 @@ class FetchTap:
     def _begin_stream(self, index: object) -> Iterable[object] | None:
         self.words[FETCH.sample_kind] = SampleKind.ORDINAL
         if not self._batched:
-            self.words[SAMPLE] = self._ordinal
+            self.words[SAMPLE] = self.ordinal
         elif type(index) is list:
-            return _Sized(self.marking(index, range(self._ordinal, self._ordinal + len(index))), len(index))
+            return _Sized(self.marking(index, range(self.ordinal, self.ordinal + len(index))), len(index))
         return None
 
     @optional
@@ -283,7 +289,7 @@ class FetchTap:
         self._histogram[bucket_of(took)] += 1
         if self._keys:
             self._keys, words[FETCH.cheap_samples] = (), self._collating - began < KEY_AHEAD_SAMPLE_NS * count
-        self._ordinal += count
+        self.ordinal += count
         words[EPOCH_DONE] += 1
         words[STATE] = now << PHASE_BITS | IDLE
         if self._checks and not self._checks.after(batch):
@@ -336,7 +342,7 @@ class FetchTap:
             incident = self._with_sample(incident, error) or incident
             self.fail(described(incident, error))
             if words[FETCH.sample_kind] == SampleKind.ORDINAL:  # the stream may go on from there
-                self._ordinal = words[SAMPLE] + 1
+                self.ordinal = words[SAMPLE] + 1
         else:
             return  # sys.exit in a sample: leave the sample marked
         words[STATE] = now << PHASE_BITS | IDLE

@@ -20,31 +20,34 @@ from dltop.record.format2 import FETCH
 class InlineTap(LoopTap[InlineIterator]):
     def __init__(self, run: Run, slot: Slot) -> None:
         super().__init__(run, slot)
-        self._fetch = FetchTap(run.slots.inline_lane(slot))
+        self.fetch = FetchTap(run.slots.inline_lane(slot))
         self._pins = False
 
     def prepare_epoch(self) -> None:
         owners.note(self.slot, self.epoch)
-        self._fetch.open_epoch(self.epoch)
+        self.fetch.open_epoch(self.epoch)
         orders = order.begin(self.slot, self.last_epochs_batches, self.run.about.world_size > 1)
-        self._fetch.on_index = partial(orders.see, self.slot) if orders else None
-        self._fetch.words[FETCH.state] = monotonic_ns() << PHASE_BITS | Phase.IDLE
+        self.fetch.on_index = partial(orders.see, self.slot) if orders else None
+        self.fetch.words[FETCH.state] = monotonic_ns() << PHASE_BITS | Phase.IDLE
 
     def attach(self, iterator: InlineIterator) -> None:
         fetcher = iterator._dataset_fetcher
-        fetcher.collate_fn = TimedCollate(fetcher.collate_fn, self._fetch)
+        fetcher.collate_fn = TimedCollate(fetcher.collate_fn, self.fetch)
         self._pins = bool(iterator._pin_memory)
 
+    def detach(self) -> None:
+        self.fetch.switch = self.switch
+
     def batch_facts(self, iterator: InlineIterator, now: int) -> tuple[int, int, int, int]:
-        fetch = self._fetch
+        fetch = self.fetch
         fetch.task = self.delivered + 1
         if fetch.began < self.asked_at:  # a subclass that fetches in its own way
             return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
         return (self.delivered, fetch.began - self.asked_at, UNKNOWN, now - fetch.done if self._pins else UNKNOWN)
 
     def tend(self) -> None:
-        self._fetch.save_key()
+        self.fetch.save_key()
 
     def explain(self, iterator: InlineIterator, incident: Incident) -> Incident:
-        failure = self._fetch.failure
+        failure = self.fetch.failure
         return failure if failure and failure.at >= self.asked_at else incident

@@ -92,6 +92,10 @@ class PoolTap(LoopTap[PoolIterator]):
         self.workers_started(iterator)
         self._note_next(iterator)
 
+    def detach(self) -> None:
+        if self._arrivals:
+            self._arrivals.switch = self.switch
+
     @contained
     def sampling(self) -> None:
         self._state_before = self.words[STATE]

@@ -14,7 +14,7 @@ from dltop.hook.core.lineage import MAX_NAME, Origin, nothing
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.objects import attribute, name_of, number
 from dltop.hook.core.slots import Slot
-from dltop.hook.loaders import batching, samples, shards
+from dltop.hook.loaders import batching, samples, shards, sharing
 from dltop.hook.loaders.births import births
 from dltop.hook.loaders.inline_tap import InlineTap
 from dltop.hook.loaders.pool_tap import PoolTap
@@ -74,6 +74,17 @@ def _survey(slot: Slot, iterator: object, drawn: int) -> None:
     slot.describe(settings)
 
 
+def _opened(kind: type[LoopTap[Any]], current: run.Run, slot: Slot | None) -> LoopTap[Any]:
+    """Call it under the run's lock, since an open epoch is what marks the slot as taken."""
+    if slot is None:
+        tap = sharing.guest(current, kind is InlineTap)
+    else:
+        tap = kind(current, slot)
+        tap.survey, slot.evict = _survey, sharing.evict
+    tap.open_epoch()
+    return tap
+
+
 class Taps:
     @property
     def switch(self) -> guard.Switch:
@@ -86,12 +97,9 @@ class Taps:
         with run.lock:
             if (current := run.current()) is None:
                 return None
-            slot = current.slots.claim(origin, settings)
-            slot.usage.in_order = bool(batching.keeps_order(sampler))
-            tap: LoopTap[Any] = (PoolTap if pooled else InlineTap)(current, slot)
-            tap.survey = _survey
-            tap.open_epoch()  # under the lock, since an open epoch is what marks the slot as taken
-            return tap
+            if slot := current.slots.claim(origin, settings):
+                slot.usage.in_order = bool(batching.keeps_order(sampler))
+            return _opened(PoolTap if pooled else InlineTap, current, slot)
 
     @contained
     def for_running(self, iterator: Any) -> LoopTap[object] | None:
@@ -110,9 +118,7 @@ class Taps:
             if slot is None:
                 sampler = attribute(iterator, "_index_sampler")
                 slot = current.slots.claim(_origin(iterator, None, settings, sampler), settings)
-            tap = kind(current, slot)
-            tap.survey = _survey
-            tap.open_epoch()
+            tap = _opened(kind, current, slot)
         tap.go_on_from(delivered)
         tap.opened(iterator)
         return tap

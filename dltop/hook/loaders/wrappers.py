@@ -19,6 +19,7 @@ from dltop.hook.loaders.arrivals import PinQueue
 from dltop.hook.loaders.births import births
 from dltop.hook.loaders.fetch_tap import FetchTap, TimedCollate
 from dltop.hook.loaders.pool_tap import PoolTap
+from dltop.hook.loaders.sharing import Guest
 from dltop.hook.loaders.tapping import taps
 from dltop.hook.loaders.torch_private import Fetcher, PoolIterator, Queue
 
@@ -58,7 +59,7 @@ def next_batch(original: Method) -> Method:
             hide_own_frame(error)
             tap.raised(self, error, False)
             raise
-        tap.got(self)
+        tap.got(self, batch)
         return batch
 
     return __next__
@@ -98,7 +99,7 @@ def init(original: Method, pooled: bool) -> Method:
 
 def _pool_tap(iterator: object) -> PoolTap:
     tap: object = getattr(iterator, "_dltop", None)
-    return tap if type(tap) is PoolTap else NO_POOL_TAP
+    return cast(PoolTap, tap) if type(tap) is PoolTap or type(tap) is Guest else NO_POOL_TAP
 
 
 def reset(original: Method) -> Method:
