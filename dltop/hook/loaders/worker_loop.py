@@ -8,9 +8,8 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Protocol
 
+from dltop import __version__
 from dltop.hook.core import guard
 from dltop.hook.launch import BOOT_FOLDER
 from dltop.hook.loaders import wrappers
@@ -19,6 +18,18 @@ from dltop.hook.loaders.worker import Entry, Ticket, starting
 from dltop.record.writer import PREAMBLE, Address
 
 Loop = Callable[..., None]
+# What a spawned worker runs to get its loop. dltop may have been upgraded or removed since the job began, so this
+# travels in the pickle, and the pickle itself names nothing of dltop's.
+_IN_THE_WORKER = """
+import contextlib, importlib, os, runpy
+loop = getattr(importlib.import_module(target[0]), target[1]) if type(target) is tuple else target
+with contextlib.suppress(Exception):  # the job finds this worker's lane blank, and goes on
+    descriptor = shared.detach()
+    os.set_inheritable(descriptor, False)
+    runpy.run_path(loader)  # the job's Python may not have dltop installed
+    if importlib.import_module("dltop").__version__ == version:
+        loop = importlib.import_module(module).recorded(loop, descriptor, *facts)
+"""
 
 
 class UnknownTorchError(Exception):
@@ -55,11 +66,16 @@ class WorkerLoop:
         # torch's own function cannot be pickled by name, since this object has taken that name.
         by_name = getattr(original, "__module__", "").startswith(("torch.", "torchdata."))
         target = (original.__module__, original.__name__) if by_name else original
-        shared = ticket and _share(ticket.address.descriptor)
-        facts = ticket and (ticket.address[1:], ticket[1:])
-        # The worker may not have dltop installed. Items are unpickled in order, so the first makes it importable.
-        load_dltop = _Call(importlib.import_module("runpy").run_path, os.path.join(BOOT_FOLDER, "dltop_loader.py"))
-        return operator.getitem, ((load_dltop, _Call(rebuild, target, PREAMBLE, shared, facts)), 1)
+        names = {
+            "target": target,
+            "shared": ticket and _share(ticket.address.descriptor),
+            "facts": ticket and (PREAMBLE, ticket.address[1:], ticket[1:]),
+            "loader": os.path.join(BOOT_FOLDER, "dltop_loader.py"),
+            "version": __version__,
+            "module": __name__,
+        }
+        # Items are unpickled in order, so the code has run by the time that its names are asked for the loop.
+        return operator.getitem, (_Call(operator.getitem, (_Call(exec, _IN_THE_WORKER, names), names), 1), "loop")
 
 
 class _Call:
@@ -72,31 +88,19 @@ class _Call:
         return self._recipe
 
 
-class _Shared(Protocol):
-    def detach(self) -> int: ...
-
-
-def _share(descriptor: int) -> _Shared | None:
+def _share(descriptor: int) -> object:
     """The run file is read-only, so a worker cannot open it. It inherits the descriptor, as it does its queues'."""
     if sys.modules["multiprocessing.context"].get_spawning_popen() is None:
         return None
-    shared: _Shared = sys.modules["multiprocessing.reduction"].DupFd(descriptor)
-    return shared
+    return sys.modules["multiprocessing.reduction"].DupFd(descriptor)
 
 
-def rebuild(
-    target: Loop | tuple[str, str],
-    preamble: bytes,
-    shared: _Shared | None,
-    facts: tuple[tuple[int, int], tuple[tuple[int, ...], int, int, int]],
+def recorded(
+    loop: Loop, descriptor: int, preamble: bytes, file: tuple[int, int], rest: tuple[tuple[int, ...], int, int, int]
 ) -> Loop:
-    """Runs in a spawned worker. dltop may have been upgraded since the job began, so keep its name and arguments."""
-    loop: Loop = getattr(importlib.import_module(target[0]), target[1]) if isinstance(target, tuple) else target
-    loop = loop.__wrapped__ if isinstance(loop, WorkerLoop) else loop
-    if shared and preamble == PREAMBLE:
-        with suppress(Exception):  # the job finds this worker's lane blank, and goes on
-            address = Address(shared.detach(), *facts[0])
-            os.set_inheritable(address.descriptor, False)
-            wrappers.apply(wrappers.fetch_patches(importlib.import_module("torch.utils.data")))
-            return WorkerLoop(loop, Ticket(address, *facts[1]))
-    return loop
+    """Runs in a spawned worker. Two checkouts may have one version, and yet lay their files out differently."""
+    if preamble != PREAMBLE:
+        return loop
+    wrappers.apply(wrappers.fetch_patches(importlib.import_module("torch.utils.data")))
+    original = loop.__wrapped__ if isinstance(loop, WorkerLoop) else loop
+    return WorkerLoop(original, Ticket(Address(descriptor, *file), *rest))
