@@ -97,6 +97,19 @@ def _of_ndarray(array: Any) -> Array | None:
     return None if dtype.hasobject else Array(address, shape, strides, dtype.itemsize, dtype.kind in "iu")
 
 
+def is_cut_short(values: Any) -> bool:
+    """Whether a plain tensor or array maps more of a file than is left. One of a single number is about to be read."""
+    if not values.ndim or (not is_tensor(values) and values.flags.owndata):
+        return False
+    if (array := of(values)) is None or not array.reach:
+        return False
+    try:
+        read([(array.address + array.reach - 1, 1)])
+    except OSError:
+        return True
+    return False
+
+
 @optional
 def elements_in(batch: object) -> int:
     """Of all the tensors and arrays in it, on whichever device."""

@@ -45,8 +45,10 @@ def _settings(source: object, prefix: str) -> Settings:
     )
 
 
-def _weakly(dataset: object) -> Callable[[], object]:
-    """A list cannot be referred to weakly, and `swap_tensors` refuses a tensor that is."""
+@optional
+def _dataset_of(loader: object) -> Callable[[], object]:
+    """Weakly. A list cannot be referred to so, and `swap_tensors` refuses a tensor that is."""
+    dataset = batching.unwrapped(attribute(loader, "dataset"))
     kind = type(dataset)
     able = kind.__weakrefoffset__ and not issubclass(kind, sys.modules["torch"].Tensor)
     return weakref.ref(dataset) if able else nothing
@@ -57,7 +59,7 @@ def _origin(iterator: object, loader: object, settings: Settings, sampler: objec
     origin = Origin(signature, callers.caller(), monotonic_ns(), roles.grad_enabled(), iterator=weakref.ref(iterator))
     if loader is None:
         return origin
-    birth, dataset = births.of(loader), _weakly(batching.unwrapped(attribute(loader, "dataset")))
+    birth, dataset = births.of(loader), _dataset_of(loader) or nothing
     return origin._replace(
         name=birth.name, loader=weakref.ref(loader), dataset=dataset, maker=birth.maker, made_at=birth.at
     )
