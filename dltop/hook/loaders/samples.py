@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol, cast
 
+from dltop.hook.core import arrays
 from dltop.hook.core.frames import HOOK_FOLDER
 from dltop.record.names import without_secrets
 
@@ -36,7 +37,7 @@ def _is_array(values: object) -> bool:
 
 def plain(values: object) -> object:
     """A NumPy array or CPU tensor as Python numbers; anything else as it is."""
-    return cast(Array, values).tolist() if _is_array(values) else values
+    return cast(Array, values).tolist() if _is_array(values) and not arrays.is_cut_short(values) else values
 
 
 def labels_of(batch: object) -> Sequence[object] | None:
