@@ -182,7 +182,7 @@ def test_an_exception_that_cannot_be_pickled(job):
 def test_a_hang_in_the_twenty_first_loader(job, workers, worker):
     with watching(job("many_loaders", workers).pid) as feed:
         finding = diagnosed(feed, "worker-blocked", function="read_pipe")
-    assert finding.loader.startswith("Samples 2 (catalogue.py:") and (finding.worker, finding.sample) == (worker, 77)
+    assert (finding.loader, finding.worker, finding.sample) == ("Samples" if workers else "other loaders", worker, 77)
 
 
 def test_time_spent_suspended_is_not_held_against_the_loader(job):

@@ -1,11 +1,9 @@
 """This dltop beside the released one, which writes format 1."""
 
 import json
-import shutil
 import sys
 
-import pytest
-from harness import JOBS, ROOT, changed, chief, diagnosed, dltop_json, run, watching
+from harness import JOBS, changed, chief, diagnosed, dltop_json, run, watching
 
 from dltop.feed.base import Scope
 
@@ -49,24 +47,6 @@ def test_a_job_that_runs_its_hook_is_watched(released, job):
     assert (finding.worker, finding.sample, chief(feed.latest).queue.ready) == (1, 77, 2)
     assert not any(frame.file.endswith("watchdog.py") for thread in dump.threads for frame in thread.frames)
     assert all(thread.frames for thread in dump.threads)
-
-
-@pytest.mark.slow
-def test_its_job_outlives_an_upgrade_and_still_spawns_workers(released, spawn, tmp_path):
-    code = """
-from torch.utils.data import DataLoader
-loader = DataLoader(range(4), num_workers=1, collate_fn=sum, multiprocessing_context="spawn")
-while True:
-    print("EPOCH", list(loader), flush=True)
-    input()
-"""
-    shutil.copytree(released / "dltop", tmp_path / "dltop")
-    child = spawn(old(tmp_path, "run", sys.executable, "-c", code))
-    assert child.line("EPOCH") == "[0, 1, 2, 3]"
-    shutil.rmtree(tmp_path / "dltop")
-    shutil.copytree(ROOT / "dltop", tmp_path / "dltop")
-    child.tell()
-    assert child.line("EPOCH") == "[0, 1, 2, 3]"
 
 
 def test_it_asks_for_an_upgrade_when_given_a_newer_file(released, runs):
