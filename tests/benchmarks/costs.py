@@ -84,6 +84,15 @@ def hook():
         row("hook, each batch, beside TraceML", added(figures["batch"]) / theirs, 1 / 25, "x TraceML")
 
 
+def many_iterators():
+    def seconds(count, launcher=()):
+        return min(float(run([*launcher, sys.executable, HERE / "many_iterators.py", count]).stdout) for _ in range(3))
+
+    bare, hooked, more = seconds(1000), seconds(1000, HOOKED), seconds(4000, HOOKED)
+    row("hook, 1,000 live iterators", hooked / bare, 10, "x", f"{hooked:.2f} s of CPU against {bare:.2f} s")
+    row("hook, four times as many", more / hooked, 5, "x")
+
+
 def sampler():
     """The CPU time of the hook's thread against the wall time, in a job whose every sample finds work to book."""
     with ExitStack() as stack:
@@ -375,10 +384,9 @@ def many_hosts():
                 row(f"128 hosts, {name}: slowest key", slowest_answer_ms(terminal, tour * 5), 100, "ms")
 
 
-BENCHMARKS = {
-    each.__name__: each
-    for each in (hook, sampler, keeper, start_up, demo, first_frame, viewer, many_ranks, many_hosts, long_run, week)
-}
+IN_THE_JOB = (hook, many_iterators, sampler, keeper, start_up, demo)
+IN_THE_VIEWER = (first_frame, viewer, many_ranks, many_hosts)
+BENCHMARKS = {each.__name__: each for each in (*IN_THE_JOB, *IN_THE_VIEWER, long_run, week)}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:

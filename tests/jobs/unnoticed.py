@@ -75,8 +75,8 @@ def own_locals():
 def traced():
     """Python writes a frame's variables back when its trace function returns."""
 
-    def slow_profiler(frame, event, argument):
-        if event == "c_call":
+    def slow_profiler(*details):
+        if details[1] == "c_call":
             time.sleep(0.3)
 
     def work():

@@ -1,10 +1,11 @@
-from collections import deque
+from collections import UserDict, deque
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from dltop.hook.core.arrays import elements_in
 from dltop.hook.loaders.batch_size import measure
 
 
@@ -21,3 +22,25 @@ from dltop.hook.loaders.batch_size import measure
 )
 def test_a_batch_is_sized_rightly_or_not_at_all(batch, measured):
     assert measure(batch) == measured
+
+
+class Intercepting(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, *arguments, **options):
+        raise SystemExit("the job's code was run")
+
+    numel = __torch_function__
+
+
+@pytest.mark.parametrize(
+    ("batch", "elements"),
+    [
+        ((torch.zeros(4, 3), np.zeros((4, 2)), ["a.jpg"] * 5000, 7, object()), 20),
+        (UserDict(ids=[torch.zeros(2, 8, device="meta")], mask=np.ma.zeros(3)), 19),
+        (SimpleNamespace(pixels=torch.zeros(5).as_subclass(Intercepting)), 5),
+        (["text", 3], 0),
+    ],
+    ids=range(4),
+)
+def test_its_elements_are_counted_from_shapes(batch, elements):
+    assert elements_in(batch) == elements

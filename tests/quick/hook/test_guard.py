@@ -1,3 +1,7 @@
+import signal
+
+import pytest
+
 from dltop.hook.core import guard
 
 
@@ -17,3 +21,15 @@ def test_an_entry_point_takes_any_arguments_and_keeps_its_faults(monkeypatch, ca
     assert tap.divide(1, 1, 2, 3, 4, self_named=5) == (1, (2, 3, 4), 5)
     assert tap.divide(no_such_name=1) is None and tap.divide(1) is None
     assert capfd.readouterr().err.count("dltop: recording is off") == 1
+
+
+def test_an_optional_fact_keeps_its_faults_and_not_those_of_a_signal_handler():
+    def on_signal(number, frame):
+        signal.signal(number, before)
+        raise TimeoutError
+
+    divide = guard.optional(lambda top, bottom: top / bottom)
+    assert (divide(6, bottom=2), divide(1, 0), guard.process.on) == (3, None, True)
+    before = signal.signal(signal.SIGUSR1, on_signal)
+    with pytest.raises(TimeoutError):
+        guard.optional(signal.raise_signal)(signal.SIGUSR1)

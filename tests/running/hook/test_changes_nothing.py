@@ -1,8 +1,9 @@
+import shutil
 import sys
 from contextlib import closing
 
 import pytest
-from harness import HOOKED, dltop_json, python, run, script, until
+from harness import HOOKED, ROOT, dltop_json, python, run, script, until
 
 from dltop.collect.jobs.discovery import run_file_of
 from dltop.record.reader import RunReader
@@ -157,6 +158,54 @@ def long_step():
 print([long_step()() for _ in dltop.watch(range(1))])
 """
     assert python(code).stdout == "[None]\n"
+
+
+def test_reading_a_frame_changes_nothing_under_any_tracer():
+    assert run(script("watched_frames.py")).stdout == "unchanged\n"
+
+
+def test_a_mapping_that_was_cut_short_is_not_read_past_its_end(tmp_path):
+    code = """
+import os, sys, numpy, torch
+from torch.utils.data import DataLoader
+numpy.arange(100_000).tofile(sys.argv[1])
+table = numpy.memmap(sys.argv[1], numpy.int64, "r+")
+records = numpy.asarray(table).view("i8,i8")
+views = [table, table[::-3], table[-5:], table.reshape(100, -1), torch.from_numpy(table), records[-1]]
+os.truncate(sys.argv[1], 8192)
+for view in views:
+    print(len(list(DataLoader([view] * 3, None, collate_fn=lambda same: same))), end=" ")
+class Heads:
+    def __getitem__(self, indices):
+        return int(indices[1])
+print(*DataLoader(Heads(), None, sampler=[numpy.asarray(table), torch.from_numpy(table)]))
+"""
+    done = python(code, tmp_path / "table")
+    assert done.stdout == "3 3 3 3 3 3 1 1\n" and "dltop" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_job_still_spawns_workers_once_dltop_is_upgraded_or_removed(tmp_path):
+    shutil.copytree(ROOT / "dltop", tmp_path / "site/dltop", ignore=shutil.ignore_patterns("__pycache__"))
+    code = """
+import pathlib, shutil, sys
+sys.path.insert(0, sys.argv[1])
+import dltop
+from torch.utils.data import DataLoader
+dltop.instrument()
+package = pathlib.Path(dltop.__file__).parent
+assert package.parent == pathlib.Path(sys.argv[1])
+def upgrade():
+    (package / "__init__.py").write_text("__version__ = '99'")
+    (package / "hook/loaders/worker_loop.py").write_text("import os; os._exit(1)")
+loader = DataLoader(range(3), num_workers=1, collate_fn=sum, multiprocessing_context="spawn")
+for change in (list, upgrade, lambda: shutil.rmtree(package)):
+    change()
+    print(list(loader))
+"""
+    assert python(code, tmp_path / "site", hooked=False).stdout == "[0, 1, 2]\n" * 3
+    (loader,) = dltop_json("report")["ranks"][0]["loaders"]
+    assert (loader["batches"], sum(loader["run"]["fetch_histogram"]["counts"])) == (9, 3)
 
 
 def test_forked_children_do_not_write_to_their_parents_file(runs):

@@ -167,6 +167,8 @@ def everything():
     running = iter(DataLoader(range(3)))
     del running._dltop
     print(len(list(running)))
+    crowd = [iter(DataLoader(range(2))) for _ in range(18)]
+    print([len(list(each)) for each in crowd])
     with contextlib.suppress(RuntimeError):
         list(DataLoader(range(2), num_workers=1, timeout=0.2, collate_fn=lambda samples: lambda: None))
     if hasattr(torch, "accelerator") and hasattr(torch.accelerator, "current_device_index"):
@@ -202,6 +204,64 @@ def test_an_exception_at_any_entry_point(third):
         assert warnings <= 1, entry
     # A few can leave no word: a worker that never got its lane, or one that fails as it exits.
     assert sum(warnings for _, _, warnings in results.values()) >= len(results) - 3
+
+
+def test_a_crash_inside_a_half_built_path_is_reported_with_its_sample_and_file():
+    code = """
+from pathlib import Path
+from torch.utils.data import DataLoader
+def trap(*arguments):
+    print("the job's code was run")
+class Kind(type):
+    __eq__, __hash__, __name__ = trap, type.__hash__, property(trap)
+class Odd(type(Path()), metaclass=Kind):
+    __str__ = __fspath__ = __bool__ = trap
+class Rows:
+    def __len__(self): return 9
+    def __getitem__(self, index):
+        odd, labels = Odd(), Path("labels", f"{index}.json")
+        return Path(None if index == 6 else "a.jpg").name
+list(DataLoader(Rows()))
+"""
+    done = python(code, status=1)
+    report = dltop_json("report")
+    assert (report["state"], report["findings"][0]["sample"]) == ("crashed", 6)
+    assert report["findings"][0]["file"] == "labels/6.json" and not done.stdout and "dltop:" not in done.stderr
+
+
+FACTS = """
+core.variables._texts core.variables.file_among core.fetch_sampler.fetching_frames
+core.frames.with_error core.callers._purposes core.roles.Usage.look core.arrays.parts_of
+core.arrays.read loaders.batch_size.parts_of loaders.samples.labels_of loaders.samples.subset_chain
+loaders.samples.key_text loaders.shards._Walk.stream loaders.batching._epoch loaders.batching.unwrapped
+loaders.pool_tap._exit_code checks.holdings.walk checks.fetching.unpack_note checks.order._shuffler
+"""
+
+
+def test_faults_in_naming_sampling_and_checking_leave_the_record_on(tmp_path):
+    code = """
+import pkgutil, sys, time, torch
+from torch.utils.data import DataLoader
+torch.multiprocessing.set_start_method("fork")
+def fault(*arguments, **options):
+    raise ZeroDivisionError
+def load(keys):
+    time.sleep(0.15)
+    return torch.ones(2) if keys != [3] else {}["missing"]
+for name in sys.argv[1:]:
+    owner, _, member = name.rpartition(".")
+    setattr(pkgutil.resolve_name(f"dltop.hook.{owner}"), member, fault)
+for workers in (0, 2):
+    try:
+        list(DataLoader(range(9), num_workers=workers, collate_fn=load))
+    except KeyError:
+        pass
+"""
+    done = python(code, *FACTS.split(), env={"DLTOP_LOG": str(tmp_path / "log")})
+    assert "dltop:" not in done.stderr and "went without a fact" in (tmp_path / "log").read_text()
+    (rank,) = dltop_json("report")["ranks"]
+    facts = [(each["batches"], each["errors"], each["failure"]["exception"]) for each in rank["loaders"]]
+    assert facts == [(3, 1, "KeyError")] * 2 and not rank["notes"]
 
 
 def test_a_viewer_says_that_the_hook_is_off_and_the_debug_log_says_where(tmp_path):
