@@ -9,11 +9,12 @@ import weakref
 from time import monotonic_ns
 
 from dltop.hook.core import callers, guard, roles, run
-from dltop.hook.core.guard import contained
+from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.lineage import MAX_NAME, Origin
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.slots import Slot
 from dltop.hook.iterables.proxy import proxy_of
+from dltop.hook.loaders import sharing
 from dltop.hook.loaders.births import births
 from dltop.record.documents import Producer, Producers, Settings
 from dltop.record.format2 import LOADER
@@ -47,6 +48,7 @@ class QueueTap(LoopTap[None]):
         self._note_fill()
         return super().batch_facts(iterator, now)
 
+    @optional
     def tend(self) -> None:
         self._note_fill()
         alive = {thread.ident: thread for thread in threading.enumerate()}
@@ -58,6 +60,7 @@ class QueueTap(LoopTap[None]):
                 self._puts.by_thread.pop(ident, None)
         self.region.write("producers", Producers(tuple(sorted(producers)[:MAX_PRODUCERS])))
 
+    @optional
     def _note_fill(self) -> None:
         if (queue := self._queue()) is not None:
             self.words[LOADER.queue_size] = queue._qsize()  # `qsize` would take the queue's lock
@@ -87,8 +90,10 @@ class _Watch:
         with run.lock:
             if (current := run.current()) is None:
                 return None
-            slot = current.slots.claim(origin, settings)
-            tap = LoopTap[None](current, slot) if queue is None else QueueTap(current, slot, queue)
+            if (slot := current.slots.claim(origin, settings)) is None:
+                tap = sharing.guest(current, inline=False)
+            else:
+                tap = LoopTap[None](current, slot) if queue is None else QueueTap(current, slot, queue)
             tap.open_epoch()
             return tap
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import resource
 import struct
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,8 +16,9 @@ from time import monotonic, monotonic_ns, process_time_ns, thread_time_ns
 from typing import cast
 
 from dltop.hook.checks import fetching as checking
-from dltop.hook.core import frames, guard, variables
-from dltop.hook.core.guard import contained
+from dltop.hook.core import guard, variables
+from dltop.hook.core.guard import contained, optional
+from dltop.hook.core.loop_tap import described
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.watchdog import SECOND
 from dltop.hook.loaders import batch_size, samples
@@ -62,6 +62,7 @@ def marked_if_innermost(subset: object, indices: Sequence[object]) -> Iterable[o
     return indices
 
 
+@optional
 def save_key(region: Region, batch_keys: Callable[[], Sequence[object]]) -> None:
     """Write the text of the key that the lane is on.
 
@@ -123,7 +124,8 @@ class FetchTap:
         self.failure: Incident | None = None
         self._histogram = region.spans["histogram"].cast("q")
         self._collating = self._cpu_before = self._process_cpu = 0
-        self._samples = self._ordinal = 0
+        self._samples = 0
+        self.ordinal = 0  # how many items of a stream came before
         self._slowest = (UNKNOWN, UNKNOWN)
         self._keys: Sequence[object] = ()  # of the batch in hand, if they are not indices
         self._batched = True
@@ -134,10 +136,15 @@ class FetchTap:
     def open_epoch(self, epoch: int, parent: int | None = None) -> None:
         words = self.words
         self._checks = checking.begin(self.region, epoch, parent)
-        words[EPOCH_DONE] = words[FETCH.exhausted] = self._ordinal = 0
+        words[EPOCH_DONE] = words[FETCH.exhausted] = self.ordinal = 0
         words[FETCH.done_task] = UNKNOWN
         words[FETCH.epoch] = self.epoch = epoch
         self._plain = False
+
+    def take_turn(self, epoch: int, task: int) -> None:
+        """In a lane that other fetchers write to as well."""
+        self.epoch, self.task, self._plain = epoch, task, False
+        self.words[FETCH.exhausted] = 0
 
     def begin_counting_cpu(self) -> None:
         """For a worker, where handing a batch over costs far more than measuring it closely."""
@@ -153,7 +160,6 @@ class FetchTap:
             self.on_index = None
         if self._to_time:
             self._slowest, self._cpu_before = (UNKNOWN, UNKNOWN), thread_time_ns()
-            words[FETCH.traced] = sys.gettrace() is not None or sys.getprofile() is not None
         plain = index if self._plain and type(index) is list and index and type(index[0]) is int else None
         words[SAMPLE] = plain[0] if plain and 0 <= plain[0] < 2**63 else UNKNOWN
         self.began = now = monotonic_ns()
@@ -168,11 +174,12 @@ class FetchTap:
     def _begin_stream(self, index: object) -> Iterable[object] | None:
         self.words[FETCH.sample_kind] = SampleKind.ORDINAL
         if not self._batched:
-            self.words[SAMPLE] = self._ordinal
+            self.words[SAMPLE] = self.ordinal
         elif type(index) is list:
-            return _Sized(self.marking(index, range(self._ordinal, self._ordinal + len(index))), len(index))
+            return _Sized(self.marking(index, range(self.ordinal, self.ordinal + len(index))), len(index))
         return None
 
+    @optional
     def _begin_indexed(self, dataset: object, index: object, may_mark: bool) -> Iterable[object] | None:
         chain, inner = samples.subset_chain(dataset)
         whole = not self._batched and type(samples.plain(index)) is list
@@ -282,7 +289,7 @@ class FetchTap:
         self._histogram[bucket_of(took)] += 1
         if self._keys:
             self._keys, words[FETCH.cheap_samples] = (), self._collating - began < KEY_AHEAD_SAMPLE_NS * count
-        self._ordinal += count
+        self.ordinal += count
         words[EPOCH_DONE] += 1
         words[STATE] = now << PHASE_BITS | IDLE
         if self._checks and not self._checks.after(batch):
@@ -331,18 +338,23 @@ class FetchTap:
             words[FETCH.exhausted] = 1
         elif isinstance(error, Exception):
             self.save_key()
-            lane = FetchLane(self.region.read, 0, self.region.section)
-            lane.update_state()
-            sample, text = lane.sample()
             incident = Incident("error", now, epoch=self.epoch, task=self.task, phase=words[STATE] & PHASE_MASK)
-            raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            file = variables.file_in(reversed(raising)) if incident.phase == FETCHING else None
-            self.fail(frames.with_error(incident._replace(sample=sample, sample_text=text, file=file), error))
+            incident = self._with_sample(incident, error) or incident
+            self.fail(described(incident, error))
             if words[FETCH.sample_kind] == SampleKind.ORDINAL:  # the stream may go on from there
-                self._ordinal = words[SAMPLE] + 1
+                self.ordinal = words[SAMPLE] + 1
         else:
             return  # sys.exit in a sample: leave the sample marked
         words[STATE] = now << PHASE_BITS | IDLE
+
+    @optional
+    def _with_sample(self, incident: Incident, error: Exception) -> Incident:
+        lane = FetchLane(self.region.read, 0, self.region.section)
+        lane.update_state()
+        sample, text = lane.sample()
+        raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        file = variables.file_in(reversed(raising)) if incident.phase == FETCHING else None
+        return incident._replace(sample=sample, sample_text=text, file=file)
 
     def fail(self, incident: Incident) -> None:
         self.failure = incident
