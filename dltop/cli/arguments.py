@@ -251,6 +251,7 @@ def parse(argv: list[str]) -> Namespace:
     # An abbreviation that works today could become ambiguous when a flag is added.
     parser.allow_abbrev = False
     configure(parser)
+    parser.add_argument("--only-version", choices=[dltop.__version__], help=argparse.SUPPRESS)  # from `--host`
     parser.set_defaults(handler=handler, usage_error=parser.error)
     options, extra = parser.parse_known_args(argv)
     if extra and extra[0] in COMMANDS and configure is _watch:
