@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 import os
 import signal
-import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeVar
 
+import dltop
 from dltop.debug_log import log
 from dltop.errors import DltopError
-from dltop.feed import merging
-from dltop.feed.transports import Transport
+from dltop.feed import logout, merging
+from dltop.feed.transports import VERSION_FLAG, Transport
 from dltop.record.codec import decode
-from dltop.snapshot.schema import SCHEMA, Host, Snapshot
+from dltop.snapshot.schema import Host, Snapshot
 
 T = TypeVar("T")
 MAX_LINE_BYTES = 16 << 20
@@ -27,11 +27,14 @@ STEADY_AFTER_S = 60.0  # a stream that breaks sooner has not got over its troubl
 COMMAND_TIMEOUT_S = 90
 # All hosts together get this share of a core for decoding. Beyond that, lines are skipped, for so long at most.
 DECODING_SHARE, LONGEST_SKIP_S = 0.15, 10.0
+OTHER_VERSION = (
+    f"its dltop is not version {dltop.__version__}, as this one is: "
+    "install the same version on both, or name it with --remote-dltop"
+)
 
 
 class Plan(NamedTuple):
     options: Sequence[str]
-    newer_options: Sequence[str]  # left out for a host whose dltop does not know them
     interval_s: float
     hosts: int
 
@@ -41,37 +44,62 @@ def _parse(kind: type[T], line: bytes) -> T | None:
     with suppress(ValueError, RecursionError):
         value: Any = json.loads(line)
         if isinstance(value, dict) and type(value.get("schema")) is int:
-            if value["schema"] > SCHEMA:
-                raise DltopError(f"its dltop sends JSON schema {value['schema']}: upgrade dltop here")
             return decode(kind, value)
     return None
 
 
-def _last_line(errors: bytes) -> str:
-    return errors.decode(errors="replace").strip().rpartition("\n")[2].strip().removeprefix("dltop: ")
+class _Call:
+    """One run of dltop on the host."""
 
+    def __init__(self, transport: Transport, arguments: Sequence[str], errors: IO[bytes]) -> None:
+        self._transport, self._errors = transport, errors
+        self.child = transport.start(arguments, errors)
+        self._may_end, self._unwanted = not transport.logs_in, False
 
-def is_too_old(problem: object) -> bool:
-    return "unrecognized arguments" in str(problem)
+    def lines(self) -> Iterator[bytes]:
+        while self.child.stdout and (line := self.child.stdout.readline(MAX_LINE_BYTES)):
+            if line == f"{logout.STAY_CONNECTED}\n".encode():
+                self._transport.stay_connected()
+            self._may_end = self._may_end or line.startswith(b'{"schema"')
+            if self._unwanted and self._may_end:
+                self.end()
+                return
+            yield line
+
+    def hang_up(self) -> None:
+        """A login that is cut short could end before it has a holder. So one that has yet to answer is ended when it
+        does, or by the closed pipes if dltop has exited by then."""
+        self._unwanted = True
+        if self._may_end:
+            self.end()
+
+    def end(self) -> None:
+        if self.child.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.child.pid, signal.SIGTERM)
+
+    def problem(self) -> str:
+        self._errors.seek(0)
+        said = self._errors.read(1 << 16).decode(errors="replace").strip().rpartition("\n")[2]
+        return OTHER_VERSION if VERSION_FLAG in said else said.strip().removeprefix("dltop: ")
 
 
 def ask(transport: Transport, kind: type[T], arguments: Sequence[str]) -> T:
-    try:
-        done = subprocess.run(
-            transport.command(arguments),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=COMMAND_TIMEOUT_S,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise DltopError(f"{transport.host} did not answer within {COMMAND_TIMEOUT_S} s") from None
-    for line in done.stdout.splitlines():
-        if (answer := _parse(kind, line)) is not None:
-            return answer
-    if plainer := transport.for_older_ssh(problem := _last_line(done.stderr)):
-        return ask(plainer, kind, arguments)
-    raise DltopError(f"{transport.host}: {problem or 'no answer'}")
+    with tempfile.TemporaryFile() as errors:
+        call, began = _Call(transport, arguments, errors), time.monotonic()
+        timeout = threading.Timer(COMMAND_TIMEOUT_S, call.end)
+        timeout.daemon = True
+        timeout.start()
+        with call.child as child:
+            if child.stdin:
+                child.stdin.close()
+            answers = [answer for line in call.lines() if (answer := _parse(kind, line)) is not None]
+        timeout.cancel()
+        if answers:
+            return answers[0]
+        if time.monotonic() - began >= COMMAND_TIMEOUT_S:
+            raise DltopError(f"{transport.host} did not answer within {COMMAND_TIMEOUT_S} s")
+        raise DltopError(f"{transport.host}: {call.problem() or 'no answer'}")
 
 
 class Link:
@@ -80,7 +108,7 @@ class Link:
         self.latest: Snapshot | None = None
         self._heard_at = 0.0
         self._problem: str | None = None
-        self._child: subprocess.Popen[bytes] | None = None
+        self._call: _Call | None = None
         self._asked: tuple[object, Collection[int]] = None, ()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name=f"dltop {transport.host}", daemon=True)
@@ -96,7 +124,7 @@ class Link:
         return Host(name, "connected" if self.latest else "connecting")
 
     def ask_in_full(self, pids: Collection[int]) -> None:
-        child = self._child
+        child = self._call.child if self._call else None
         if child and child.stdin and (child, pids) != self._asked and (pids or self._asked[1]):
             self._asked = child, pids
             with suppress(OSError, ValueError):
@@ -104,9 +132,8 @@ class Link:
 
     def hang_up(self) -> None:
         self._closed.set()
-        if (child := self._child) and child.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGTERM)
+        if self._call:
+            self._call.hang_up()
 
     def wait(self, until: float) -> None:
         self._thread.join(max(0.0, until - time.monotonic()))
@@ -115,39 +142,33 @@ class Link:
         failures = 0
         while not self._closed.is_set() and not (self.latest and self.latest.ended):
             began = time.monotonic()
-            problem = self._stream()
-            if self._plan.newer_options and is_too_old(problem):
-                self._plan = self._plan._replace(newer_options=())
-            elif plainer := self.transport.for_older_ssh(problem):
-                self.transport = plainer
-            else:
-                self._problem, failures = problem, 1 if self._heard_at - began >= STEADY_AFTER_S else failures + 1
-                if (pause_s := self.transport.pause_s(failures)) is None:
-                    return
-                self._closed.wait(pause_s)
+            self._problem = self._stream()
+            failures = 1 if self._heard_at - began >= STEADY_AFTER_S else failures + 1
+            if self._problem == OTHER_VERSION or (pause_s := self.transport.pause_s(failures)) is None:
+                return
+            self._closed.wait(pause_s)
 
     def _stream(self) -> str:
         """Returns why it ended."""
-        plan = self._plan
-        command = self.transport.command(["--json", *plan.options, *plan.newer_options, *self.transport.selector])
+        arguments = ["--json", *self._plan.options, *self.transport.selector]
         try:
             with tempfile.TemporaryFile() as errors:
-                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-                with subprocess.Popen(command, start_new_session=True, **pipes) as child:
-                    self._child = child
-                    if child.stdin and child.stdout:
+                self._call = call = _Call(self.transport, arguments, errors)
+                with call.child as child:
+                    if self._closed.is_set():
+                        call.hang_up()
+                    if child.stdin:
                         os.set_blocking(child.stdin.fileno(), False)
-                        self._listen(child.stdout)
-                errors.seek(0)
-                problem = _last_line(errors.read(1 << 16)) or "the connection closed"
-        except (OSError, DltopError) as error:
+                    self._listen(call.lines())
+                problem = call.problem() or "the connection closed"
+        except OSError as error:
             problem = str(error)
-        log(f"{command} ended: {problem}")
+        log(f"{arguments} on {self.transport.host} ended: {problem}")
         return problem
 
-    def _listen(self, stream: IO[bytes]) -> None:
+    def _listen(self, lines: Iterator[bytes]) -> None:
         due, skipped = 0.0, b""
-        while not self._closed.is_set() and (line := stream.readline(MAX_LINE_BYTES)):
+        for line in lines:
             if time.monotonic() < due and not self._asked[1]:
                 self._heard_at, skipped = time.monotonic(), line
                 continue

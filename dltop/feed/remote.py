@@ -12,7 +12,7 @@ from dltop.diagnose.history import remember, with_incidents
 from dltop.errors import DltopError
 from dltop.feed import merging
 from dltop.feed.base import Feed, Scope
-from dltop.feed.link import Link, Plan, ask, is_too_old
+from dltop.feed.link import Link, Plan, ask
 from dltop.feed.transports import Transport
 from dltop.snapshot.schema import Dumps, PastFinding, ProcessDump, Rank, Snapshot
 from dltop.tune.what_if import Tuning
@@ -30,10 +30,10 @@ class RemoteFeed(Feed):
         count = len(transports)
         self._asks = summaries and count > FEW_HOSTS
         interval_s = math.ceil(count / HOSTS_A_SECOND) if self._asks else 1
-        newer = ["--summaries", "asked" if self._asks else "all", "--interval", str(interval_s)] * summaries
+        brief = ["--summaries", "asked" if self._asks else "all", "--interval", str(interval_s)] * summaries
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft + DESCRIPTORS_A_HOST * count), hard))
-        self._links = [Link(transport, Plan(self._options, newer, interval_s, count)) for transport in transports]
+        self._links = [Link(transport, Plan(self._options + brief, interval_s, count)) for transport in transports]
         self._episodes: tuple[PastFinding, ...] = ()
         self._recorded: tuple[object, list[PastFinding]] = None, []
         self._shown: list[tuple[str, int | None]] = []
@@ -105,11 +105,11 @@ class RemoteFeed(Feed):
 def reports(transports: Sequence[Transport]) -> list[Snapshot | DltopError]:
     """Each host's report on its own ranks."""
 
-    def of_host(transport: Transport, newer: Sequence[str] = ("--only-here",)) -> Snapshot | DltopError:
+    def of_host(transport: Transport) -> Snapshot | DltopError:
         try:
-            return ask(transport, Snapshot, ["report", "--json", *newer, *transport.selector])
+            return ask(transport, Snapshot, ["report", "--json", "--only-here", *transport.selector])
         except DltopError as error:
-            return of_host(transport, ()) if newer and is_too_old(error) else error
+            return error
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
         return list(pool.map(of_host, transports))

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import atexit
 import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+import dltop
 from dltop.errors import DltopError
+from dltop.feed import logout
 
-# The screen owns the terminal, so ssh must not ask for anything, and must notice a dead link.
-SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=3", "-oServerAliveCountMax=3")
-# With `RemoteCommand` in its config, ssh refuses any other command. OpenSSH knows the option from 7.6 on.
-NO_OTHER_COMMAND = "-oRemoteCommand=none"
+# The user's later sessions would end with a master of dltop's. ssh passes no option on to the ssh that it starts for a
+# `ProxyJump`, but begins that command line with its own name.
+SSH_NAME = "ssh -oControlMaster=no"
+SSH_OPTIONS = (
+    # The screen owns the terminal, so ssh must not ask for anything.
+    *("-T", "-oBatchMode=yes", "-oConnectTimeout=10"),
+    # What the config sets up is for the user's own sessions.
+    *("-oControlMaster=no", "-oClearAllForwardings=yes", "-oForwardAgent=no", "-oForwardX11=no", "-oTunnel=no"),
+    *("-oRemoteCommand=none", "-oPermitLocalCommand=no"),
+)
+NOTICE_A_CUT = ("-oServerAliveInterval=3", "-oServerAliveCountMax=3")
+OUTLAST_A_CUT = ("-oServerAliveInterval=60", "-oServerAliveCountMax=1440")
+# Any other version refuses this flag, and names it as it does.
+VERSION_FLAG = "--only-version"
 SLURM_TIMEOUT_S = 20
 # The pause after a failure doubles up to these. Each srun uses up one of the job's steps, so it is not tried for ever.
 LONGEST_SSH_PAUSE_S, LONGEST_SRUN_PAUSE_S, MOST_SRUNS = 60.0, 600.0, 16
@@ -26,36 +40,53 @@ class Transport(NamedTuple):
     program: str | None
     selector: tuple[str, ...]  # the arguments that pick the job there
 
-    def command(self, arguments: Sequence[str]) -> list[str]:
-        words = shlex.join(arguments)
-        if self.program:
-            return [*self.prefix, f"{self.program} {words}"]
+    @property
+    def logs_in(self) -> bool:
+        return self.prefix[0] == "ssh"
+
+    def start(self, arguments: Sequence[str], errors: IO[bytes]) -> subprocess.Popen[bytes]:
+        words = shlex.join([*arguments, f"{VERSION_FLAG}={dltop.__version__}"])
         # A login without a terminal often has a bare PATH; a shared filesystem then has this very dltop.
-        script = (
-            f"command -v dltop >/dev/null && exec dltop {words}; exec {shlex.quote(sys.executable)} -m dltop {words}"
-        )
-        return [*self.prefix, f"sh -c {shlex.quote(script)}"]
+        python = shlex.quote(sys.executable)
+        found = f"command -v dltop >/dev/null && exec dltop {words}; exec {python} -m dltop {words}"
+        command = f"{self.program} {words}" if self.program else f"sh -c {shlex.quote(found)}"
+        if self.logs_in:
+            return self._ssh(NOTICE_A_CUT, f"{logout.on_login()}; {command}", subprocess.PIPE, errors)
+        pipe = subprocess.PIPE
+        return subprocess.Popen([*self.prefix, command], stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
+
+    def stay_connected(self) -> None:
+        """This ssh outlives dltop, and ends by itself after the user's jobs there."""
+        ssh = self._ssh(OUTLAST_A_CUT, logout.connected_holder(), subprocess.DEVNULL, subprocess.DEVNULL)
+        threading.Thread(target=ssh.wait, daemon=True).start()
+        atexit.unregister(_tell_of_staying)
+        atexit.register(_tell_of_staying)
+
+    def _ssh(self, options: Sequence[str], command: str, pipe: int, errors: int | IO[bytes]) -> subprocess.Popen[bytes]:
+        words = [SSH_NAME, *options, *self.prefix[1:], command]
+        return subprocess.Popen(words, executable="ssh", stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
 
     def pause_s(self, failures: int) -> float | None:
         """Before the next attempt, after so many in a row have failed. None means no more."""
         doubled = 2.0 ** min(failures - 1, 16)
-        if self.prefix[0] == "srun":
+        if not self.logs_in:
             return min(2 * doubled, LONGEST_SRUN_PAUSE_S) if failures < MOST_SRUNS else None
         return min(doubled, LONGEST_SSH_PAUSE_S)
 
-    def for_older_ssh(self, problem: str) -> Transport | None:
-        if NO_OTHER_COMMAND not in self.prefix or "bad configuration option: remotecommand" not in problem.lower():
-            return None
-        return self._replace(prefix=tuple(word for word in self.prefix if word != NO_OTHER_COMMAND))
+
+def _tell_of_staying() -> None:
+    print(
+        "dltop: an ssh stays connected until your jobs have ended, because their host would delete their shared memory"
+        " at your last logout. Run `loginctl enable-linger` there to be safe if that connection breaks",
+        file=sys.stderr,
+    )
 
 
 def over_ssh(hosts: Sequence[tuple[str, int | None]], program: str | None) -> list[Transport]:
     if not shutil.which("ssh"):
         raise DltopError("--host needs the OpenSSH client, and there is no ssh on the PATH")
     return [
-        Transport(
-            host, ("ssh", *SSH_OPTIONS, NO_OTHER_COMMAND, "--", host), program, ("--pid", str(pid)) if pid else ()
-        )
+        Transport(host, ("ssh", *SSH_OPTIONS, "--", host), program, ("--pid", str(pid)) if pid else ())
         for host, pid in hosts
     ]
 

@@ -1,7 +1,6 @@
 """`--host` through real sshds, and `--slurm` through stand-ins for its commands."""
 
 import getpass
-import json
 import os
 import shlex
 import shutil
@@ -42,6 +41,11 @@ SSH = shutil.which("ssh")
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # they exist only inside the test's own namespaces
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def put_on_path(place, monkeypatch, **scripts):
     for name, body in scripts.items():
         (place / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -73,8 +77,7 @@ def keys(tmp_path):
 @pytest.fixture
 def sshd(keys, spawn, tmp_path, monkeypatch):
     """Makes every host name stand for this machine, and returns a function that starts its server."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     client = f"{SSH} -F {tmp_path}/config -oHostName=127.0.0.1 -p {port}"
     put_on_path(tmp_path, monkeypatch, ssh=f'echo Welcome; exec {client} "$@"')
 
@@ -179,26 +182,44 @@ def test_hosts_merge_and_a_lost_one_is_shown_and_reconnects(sshd, job):
         snapshot_where(feed, lambda s: [rank.state for rank in s.ranks] == ["healthy", "hung"])
 
 
-@pytest.mark.parametrize("released_side", ["near", "far"])
-def test_a_released_dltop_and_this_one_work_together(sshd, job, released, released_side):
+@pytest.mark.parametrize("action", [["--once"], ["dump"], ["report"]], ids=["watch", "dump", "report"])
+def test_a_host_with_another_version_gets_one_line(sshd, released, action):
     sshd()
-    old = ["env", "-C", str(released), *DLTOP]
-    near, far = (old, DLTOP) if released_side == "near" else (DLTOP, old)
-    child = job("pipe_hang", hooked=False, under=[*far, "run"])
-    host = ["--host", f"alpha={child.pid}", "--remote-dltop", shlex.join(far), "--stall-after", "2", "--json"]
-    last = run([*near, *host, "--fail-on", "hung"], status=3).stdout.splitlines()[-1]
-    (finding,) = json.loads(last)["findings"]
-    assert [finding[key] for key in ("code", "host", "worker", "sample")] == ["worker-blocked", "alpha", 1, 77]
-    dumps = json.loads(run([*near, "dump", *host]).stdout)["processes"]
-    assert [dump["label"] for dump in dumps if dump["threads"]] == ["main process", "worker 0", "worker 1"]
+    later = "import dltop, sys; dltop.__version__ = '99'; from dltop.cli.main import main; sys.exit(main())"
+    for far in (["env", "-C", str(released), *DLTOP], [sys.executable, "-c", later]):
+        line = refusal(*action, "--host", "alpha", "--remote-dltop", shlex.join(far))
+        assert line.startswith("dltop: alpha: its dltop is not version") and "install the same version" in line
 
 
-@pytest.mark.parametrize("far_side", ["this", "released"])
-def test_a_guard_of_many_hosts_and_their_report_afterwards(sshd, job, spawn, released, far_side):
+def test_the_users_master_and_forwardings_are_not_set_up_and_a_master_that_exists_is_used(keys, spawn, tmp_path):
+    ports = [free_port() for _ in range(2)]
+    with open(tmp_path / "config", "a") as config:
+        config.write(
+            f"Host far\nProxyJump jump\nLocalForward {ports[1]} 127.0.0.1:{ports[0]}\n"
+            f"Host *\nHostName 127.0.0.1\nPort {ports[0]}\nControlMaster auto\nControlPath {tmp_path}/%n.master\n"
+            f"PermitLocalCommand yes\nLocalCommand touch {tmp_path}/%n.ran\n"
+        )
+    server = spawn([*keys, f"-oListenAddress=127.0.0.1:{ports[0]}", "-e"], stderr=subprocess.PIPE)
+    server.line("Server listening", stream=server.popen.stderr)
+    (transport,) = over_ssh([("far", None)], f"ls {tmp_path}; cat /proc/net/tcp; echo $SSH_CLIENT; exit #")
+    transport = transport._replace(prefix=("ssh", "-F", str(tmp_path / "config"), *transport.prefix[1:]))
+
+    def seen_there():
+        with open(os.devnull, "wb") as errors, transport.start([], errors) as ssh:
+            return ssh.communicate()[0].decode()
+
+    seen = seen_there()
+    assert f":{ports[0]:04X} " in seen and f":{ports[1]:04X} 00000000:0000" not in seen
+    assert ".master" not in seen and "far.ran" not in seen
+    spawn([SSH, "-F", tmp_path / "config", "-N", "far"])
+    until((tmp_path / "far.master").exists)
+    assert len({seen_there().splitlines()[-1] for _ in range(2)}) == 1
+
+
+def test_a_guard_of_many_hosts_and_their_report_afterwards(sshd, job, spawn):
     sshd()
-    far = DLTOP if far_side == "this" else ["env", "-C", str(released), *DLTOP]
-    child = job("pipe_hang", hooked=False, under=[*far, "run"])
-    hosts = ["--host", f"node[1-5]={child.pid}", "--remote-dltop", shlex.join(far)]
+    child = job("pipe_hang")
+    hosts = ["--host", f"node[1-5]={child.pid}"]
     guard = spawn([*DLTOP, "guard", *hosts, "--stall-after", "2"])
     for words in ("ALERT hung (worker-blocked)", "sample 77", "os.read(os.pipe()[0], 1)"):
         until(lambda words=words: words in guard.line())

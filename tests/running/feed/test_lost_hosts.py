@@ -17,7 +17,7 @@ case $2 in
     sound|crashed) while cat $2; do sleep 0.2; done;;
     ended) cat ended;;
     refusing) echo "ssh: connect to host refusing port 22: Connection refused" >&2; exit 255;;
-    mute) exec sleep 600;;
+    mute) exec cat;;
     dropped) mkdir tried && cat sound; exit 255;;
     flaky) mkdir tried && cat sound || cat ended;;
 esac

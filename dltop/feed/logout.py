@@ -1,0 +1,76 @@
+"""Keeps the end of dltop's own ssh login from deleting a job's semaphores and shared memory.
+
+A batch job is in no login session. So when a user's last session on the host is gone, systemd-logind takes them to have
+left, and its `RemoveIPC` deletes what the job still uses. logind counts a session until the last process in it has
+ended. Each login therefore first sees to it that one process, the holder, outlasts the user's jobs.
+
+This is plain sh, since it must also work where dltop is not installed.
+"""
+
+from __future__ import annotations
+
+import shlex
+
+# The next job of a queue starts soon after the last, and must not meet the logout that was put off.
+LOOK_EVERY_S, QUIET_LOOKS = 10, 12
+STAY_CONNECTED = "dltop: stay connected"
+
+# A file for each of dltop's logins counts as a job does, since a job may start at any time before that login ends.
+_HOLDER = """
+cd "$XDG_RUNTIME_DIR/dltop" && exec 9>lock && flock -w 2 9 || exit;
+slice=/user-$(id -u).slice/;
+needed() {{
+    for login in login.*; do
+        [ -e "$login" ] && {{ kill -0 "${{login#*.}}" || rm "$login"; return 0; }};
+    done;
+    for process in /proc/[0-9]*; do
+        case ${{process#/proc/}} in $$|$PPID) continue;; esac;
+        [ -O "$process" ] && {{ grep -qsF "$slice" "$process/cgroup"; [ $? = 1 ] && return 0; }};
+    done;
+    return 1;
+}};
+quiet=0;
+while [ $quiet -lt {quiet_looks} ]; do
+    sleep {look_every_s};
+    if needed; then quiet=0; else quiet=$((quiet + 1)); fi;
+done
+"""
+
+# logind spares system users and those who linger. An old one does not tell its RemoveIPC, which is on by default.
+# A process that is left behind holds nothing if logind kills it, or if PAM has moved it out of the session. Then only
+# an open connection does, and this login waits for that to be made.
+_ON_LOGIN = """
+user=$(id -un);
+[ "$XDG_SESSION_ID" ] && [ "$(id -u)" -ge 500 ] || exit;
+settings=$(loginctl show-session; loginctl show-user "$user");
+has() {{ echo "$settings" | grep -Eq "^$1( |$)"; }};
+has RemoveIPC=no || has Linger=yes && exit;
+mkdir -p "$XDG_RUNTIME_DIR/dltop" && cd "$XDG_RUNTIME_DIR/dltop" && true >"login.$PPID" || exit;
+killed() {{
+    has "KillExcludeUsers=(.* )?$user" && return 1;
+    if has "KillOnlyUsers=.+"; then has "KillOnlyUsers=(.* )?$user"; else has KillUserProcesses=yes; fi;
+}};
+if killed || [ -z "$(grep -F "/session-$XDG_SESSION_ID.scope" /proc/$$/cgroup)" ]; then
+    flock -ns lock true && echo && echo {stay_connected} || exit;
+    for turn in $(seq 30); do flock -ns lock true || exit; sleep 0.5; done;
+else
+    setsid sh -c "$1" dltop-holder >/dev/null &
+fi
+"""
+
+
+def _line(script: str) -> str:
+    """The user's login shell reads it first, and csh takes neither a newline nor a `!` inside quotes."""
+    filled = script.format(look_every_s=LOOK_EVERY_S, quiet_looks=QUIET_LOOKS, stay_connected=STAY_CONNECTED)
+    return " ".join(filled.split())
+
+
+def on_login() -> str:
+    """A command to put before any other."""
+    script = f"exec </dev/null 2>/dev/null; {_line(_ON_LOGIN)}"
+    return shlex.join(["sh", "-c", script, "sh", _line(_HOLDER)])
+
+
+def connected_holder() -> str:
+    """The command for a connection of its own, to a host that has printed `STAY_CONNECTED`."""
+    return shlex.join(["exec", "sh", "-c", _line(_HOLDER), "dltop-holder"])
