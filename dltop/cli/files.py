@@ -2,105 +2,99 @@
 
 from __future__ import annotations
 
-import gzip
+import io
 import os
+import re
 import stat
 import sys
 import tempfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import IO, Literal, NamedTuple
 
 from dltop.cli import console
 from dltop.collect.job import open_job
 from dltop.collect.jobs import left_behind
 from dltop.errors import DltopError
-from dltop.feed import replay_file
+from dltop.feed import replay_file, unpacking
 from dltop.feed.base import Scope, settled
 from dltop.feed.local import LocalFeed
 from dltop.feed.replay_file import Recorder, Recording
 from dltop.feed.saved_json import SavedJson
+from dltop.feed.unpacking import Stream
 from dltop.record import layout
-from dltop.record.reader import GZIP_MAGIC
+from dltop.record.reader import GZIP_MAGIC, MAX_UNPACKED_BYTES, too_large
 from dltop.snapshot.schema import Snapshot
-
-MOST_UNPACKED_BYTES, CHUNK = 8 << 30, 1 << 16
-TAR_MAGIC_AT = 257
-OTHER_PACKING = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 class Saved(NamedTuple):
     kind: Literal["run", "folder", "recording", "json"]
-    path: str  # of a plain file, which may be a temporary one
+    path: str  # which may be of a temporary file
     name: str  # as the user gave it
+    content: Iterable[bytes] = ()  # of JSON, which is read as it comes, and so only once
 
 
-def _start_of(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(CHUNK)
+@contextmanager
+def _spool(name: str, fill: Callable[[IO[bytes]], None]) -> Iterator[str]:
+    """The file is in no folder, so that nothing is left however dltop ends."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            with open(file.fileno(), "wb", closefd=False) as writer:
+                fill(writer)
+        except OSError as error:
+            raise DltopError(f"cannot unpack {name} in {tempfile.gettempdir()}: {error.strerror}") from None
+        path = f"/proc/self/fd/{file.fileno()}"
+        try:
+            yield path
+        except DltopError as error:
+            raise DltopError(re.sub(rf"{path}\b", lambda _: name, str(error))) from None
 
 
-def _spooled(source: IO[bytes] | gzip.GzipFile, name: str, stack: ExitStack) -> str:
-    spool = stack.enter_context(tempfile.NamedTemporaryFile(prefix="dltop-"))  # noqa: SIM115
-    try:
-        while chunk := source.read1(CHUNK):  # type: ignore[union-attr]
-            spool.write(chunk)
-            if spool.tell() > MOST_UNPACKED_BYTES:
-                raise DltopError(f"{name} holds over {MOST_UNPACKED_BYTES >> 30} GiB")
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        flaw = "cut off" if isinstance(error, EOFError) else "damaged"
-        if flaw == "damaged" or not spool.tell():
-            raise DltopError(f"{name} is a gzip file that is {flaw}") from None
-        console.say(f"{name} is a gzip file that is cut off; reading its intact part")
-    spool.flush()
-    return spool.name
+def _copy_run(chunks: Iterable[bytes], name: str, file: IO[bytes]) -> None:
+    for chunk in chunks:
+        file.write(chunk)
+        if file.tell() > MAX_UNPACKED_BYTES:
+            raise too_large(name)
 
 
-def _holds_a_run(packed: bytes) -> bool:
-    try:
-        return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(packed, len(layout.MAGIC)) == layout.MAGIC
-    except zlib.error:
-        return False
-
-
-def _examined(name: str, stack: ExitStack) -> Saved:
-    path, mode = name, os.fstat(0).st_mode if name == "-" else os.stat(name).st_mode
-    if name == "-" and not sys.stdin.isatty():
-        path = _spooled(sys.stdin.buffer, name, stack)
-    elif stat.S_ISDIR(mode):
+def _examined(name: str, stack: ExitStack, note: Callable[[str], None]) -> Saved:
+    mode = os.fstat(0).st_mode if name == "-" else os.stat(name).st_mode
+    is_stdin = name == "-" and not sys.stdin.isatty()
+    if stat.S_ISDIR(mode) and not is_stdin:
         return Saved("folder", name, name)
-    elif stat.S_ISFIFO(mode):
-        path = _spooled(stack.enter_context(open(name, "rb")), name, stack)  # noqa: SIM115
-    elif not stat.S_ISREG(mode):
+    if not (is_stdin or stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
         raise DltopError(f"{name} is not a dltop run file: it is a terminal, a device or a socket")
-    start = _start_of(path)
-    if start.startswith(GZIP_MAGIC):
-        if _holds_a_run(start):  # it stays where it is, beside the other ranks' files
-            return Saved("run", path, name)
-        path = _spooled(stack.enter_context(gzip.GzipFile(path)), name, stack)
-        start = _start_of(path)
+    in_place = stat.S_ISREG(mode) and not is_stdin
+    file = stack.enter_context(open(0 if is_stdin else name, "rb", closefd=not is_stdin))  # noqa: SIM115
+    start, chunks = unpacking.with_start(unpacking.chunks_of(file, name))
+    if packed := Stream(chunks) if start.startswith(GZIP_MAGIC) else None:
+        start, chunks = unpacking.with_start(unpacking.gunzipped(packed, name, note))
     if not start:
         raise DltopError(f"{name} is empty, and so not a dltop run file")
-    packing = next((kind for magic, kind in OTHER_PACKING.items() if start.startswith(magic)), None)
-    if packing := "tar" if start[TAR_MAGIC_AT:].startswith(b"ustar") else packing:
-        raise DltopError(f"{name} is a {packing} file: unpack it first, since dltop reads only gzip")
+    if start.startswith(layout.MAGIC):  # gzipped or not, it stays where it is, beside the other ranks' files
+        path = name if in_place else stack.enter_context(_spool(name, partial(_copy_run, chunks, name)))
+        return Saved("run", path, name)
+    if packed:
+        in_place, chunks = False, unpacking.within_ratio(chunks, packed, name)
     if start.startswith(replay_file.MAGIC):
-        return Saved("recording", path, name)
-    return Saved("run" if start.startswith(layout.MAGIC) else "json", path, name)
+        copy = partial(replay_file.copy_intact_part, io.BufferedReader(Stream(chunks)))
+        return Saved("recording", name if in_place else stack.enter_context(_spool(name, copy)), name)
+    return Saved("json", name, name, chunks if in_place else unpacking.with_snapshots(chunks, name))
 
 
 @contextmanager
 def opened(name: str) -> Iterator[Saved]:
+    notes: list[str] = []  # a refusal comes alone
     with ExitStack() as stack:
         try:
-            saved = _examined(name, stack)
+            saved = _examined(name, stack, notes.append)
         except OSError as error:
             raise DltopError(f"cannot read {name}: {error.strerror}") from None
-        try:
-            yield saved
-        except DltopError as error:
-            raise DltopError(str(error).replace(saved.path, name)) from None
+        yield saved
+    for note in notes:
+        console.say(note)
 
 
 def job_in(saved: Saved) -> left_behind.Found:
@@ -120,8 +114,7 @@ def last_snapshot(saved: Saved) -> Snapshot:
                 console.say(f"{saved.name} is cut off or damaged; this is its intact part")
             return recording.with_history(len(recording.times) - 1)
     if saved.kind == "json":
-        with open(saved.path, "rb") as file:
-            snapshot = (text := SavedJson(file, saved.name)).last()
+        snapshot = (text := SavedJson(saved.content, saved.name)).last()
         if text.flaw:
             console.say(f"{saved.name}: {text.flaw}; this is its last whole snapshot")
         return snapshot
@@ -135,19 +128,15 @@ def as_recording(saved: Saved) -> Iterator[str]:
     if saved.kind == "recording":
         yield saved.path
         return
-    with tempfile.NamedTemporaryFile(prefix="dltop-") as spool:
-        try:
-            _record(saved, Recorder(spool))
-        except OSError as error:
-            raise DltopError(f"cannot unpack {saved.name} in {tempfile.gettempdir()}: {error.strerror}") from None
-        yield spool.name
+    with _spool(saved.name, partial(_record, saved)) as path:
+        yield path
 
 
-def _record(saved: Saved, recorder: Recorder) -> None:
+def _record(saved: Saved, file: IO[bytes]) -> None:
+    recorder = Recorder(file)
     if saved.kind == "json":
-        with open(saved.path, "rb") as file:
-            for snapshot in (text := SavedJson(file, saved.name)).all():
-                recorder.add(snapshot)
+        for snapshot in (text := SavedJson(saved.content, saved.name)).all():
+            recorder.add(snapshot)
         if text.flaw:
             console.say(f"{saved.name}: {text.flaw}; these are its whole snapshots")
         return

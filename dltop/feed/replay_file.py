@@ -14,6 +14,9 @@ import struct
 import zlib
 from array import array
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
+from io import BufferedReader
 from typing import IO, Any, TypeVar
 
 from dltop.errors import DltopError
@@ -33,6 +36,10 @@ MAX_FRAMES = 2_000_000
 
 def _checksum(kind: int, time: float, body: bytes) -> int:
     return zlib.crc32(body, zlib.crc32(struct.pack("<Bd", kind, time)))
+
+
+def _framed(kind: int, time: float, body: bytes) -> bytes:
+    return FRAME.pack(len(body), _checksum(kind, time, body), kind, time) + body
 
 
 class Recorder:
@@ -56,12 +63,34 @@ class Recorder:
         self._write(DUMP, time, zlib.compress(_as_json(Dumps(SCHEMA, tuple(processes)))))
 
     def _write(self, kind: int, time: float, body: bytes) -> None:
-        self._file.write(FRAME.pack(len(body), _checksum(kind, time, body), kind, time) + body)
+        self._file.write(_framed(kind, time, body))
         self._file.flush()
 
 
 def _as_json(value: Any) -> bytes:
     return json.dumps(encode(value), separators=(",", ":")).encode()
+
+
+def _checked_frame(head: bytes, read_body: Callable[[int], bytes]) -> tuple[int, float, bytes] | None:
+    if len(head) < FRAME.size:
+        return None
+    length, checksum, kind, time = FRAME.unpack(head)
+    if length > MAX_FRAME_BYTES or kind > DUMP or not math.isfinite(time):
+        return None
+    body = read_body(length)
+    return (kind, time, body) if len(body) == length and _checksum(kind, time, body) == checksum else None
+
+
+def copy_intact_part(source: BufferedReader, target: IO[bytes]) -> None:
+    """As much as a `Recording` would read, however long the source goes on."""
+    target.write(source.read(HEADER.size))
+    for _ in range(MAX_FRAMES):
+        if not source.peek(1):
+            return
+        if not (frame := _checked_frame(source.read(FRAME.size), source.read)):
+            break
+        target.write(_framed(*frame))
+    target.write(b"\0")  # so the copy is seen to be cut off too
 
 
 class Recording:
@@ -112,14 +141,8 @@ class Recording:
             raise DltopError(f"{self.path} holds no intact snapshot")
 
     def _frame(self, offset: int) -> tuple[int, float, bytes] | None:
-        head = os.pread(self._file.fileno(), FRAME.size, offset)
-        if len(head) < FRAME.size:
-            return None
-        length, checksum, kind, time = FRAME.unpack(head)
-        if length > MAX_FRAME_BYTES or kind > DUMP or not math.isfinite(time):
-            return None
-        body = os.pread(self._file.fileno(), length, offset + FRAME.size)
-        return (kind, time, body) if len(body) == length and _checksum(kind, time, body) == checksum else None
+        read = partial(os.pread, self._file.fileno())
+        return _checked_frame(read(FRAME.size, offset), lambda length: read(length, offset + FRAME.size))
 
     def _decode(self, kind: type[T], offsets: list[int]) -> T:
         """The last of these frames, which share one stream."""

@@ -6,15 +6,18 @@ import io
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from dltop.errors import DltopError
+from dltop.feed.unpacking import Stream
 from dltop.record.codec import decode
 from dltop.snapshot.schema import SCHEMA, Snapshot
 
 MAX_DOCUMENT = 128 << 20
 LAST_BLOCKS = 8
+# As seconds since 1970, the first is in the year 5138. As milliseconds it is in 1973.
+FINER_UNITS = {1e17: "nanoseconds", 1e14: "microseconds", 1e11: "milliseconds"}
 _CUT_WORD = re.compile(r"[\w.+\\-]{0,6}\s*")
 _OBJECT = re.compile(r'\{\s*("|$)')
 
@@ -24,16 +27,29 @@ def snapshot_of(value: dict[str, Any], name: str) -> Snapshot:
     if type(schema) is int and schema > SCHEMA:
         raise DltopError(f"{name} has JSON schema {schema} and this dltop reads {SCHEMA}: upgrade dltop")
     try:
-        return decode(Snapshot, value)
+        snapshot = decode(Snapshot, value)
     except (ValueError, RecursionError) as error:
         raise DltopError(f"{name} is not a dltop snapshot: {error}") from None
+    for field, time in _times(snapshot):
+        if unit := next((unit for least, unit in FINER_UNITS.items() if time >= least), None):
+            raise DltopError(f"{name} has times in {unit} ({field} is {time:.0f}): dltop needs seconds since 1970")
+    return snapshot
+
+
+def _times(snapshot: Snapshot) -> Iterator[tuple[str, float]]:
+    yield "time", snapshot.time
+    for past in snapshot.earlier:
+        yield from (("first_at", past.first_at), ("last_at", past.last_at))
+    yield from (("started_at", trial.started_at) for trial in snapshot.trials)
+    yield from (("started_at", rank.started_at) for rank in snapshot.ranks if rank.started_at)
+    yield from (("began_at", period.began_at) for rank in snapshot.ranks for period in rank.history)
 
 
 class SavedJson:
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        encoding = json.detect_encoding(file.read(4))
-        file.seek(0)
-        self._text, self._name = io.TextIOWrapper(file, encoding, "replace"), name
+    def __init__(self, content: Iterable[bytes], name: str) -> None:
+        file = io.BufferedReader(Stream(content))
+        # What `json.loads` does with bytes, which it takes only as one document.
+        self._text, self._name = io.TextIOWrapper(file, json.detect_encoding(file.peek()), "replace"), name
         self.flaw: str | None = None  # why a part of it could not be read
         self._other_json = False
 
@@ -58,7 +74,10 @@ class SavedJson:
             return DltopError(f"{self._name} holds no whole snapshot: {self.flaw}")
         if self._other_json:
             return DltopError(f"{self._name} is not a dltop snapshot: save one with `dltop report --json`")
-        return DltopError(f"{self._name} is not a dltop run file, a recording or saved --json output")
+        return DltopError(
+            f"{self._name} is not a dltop run file, a recording or saved --json output: "
+            "if it is an archive, unpack it first"
+        )
 
     def _blocks(self) -> Iterator[tuple[int, str]]:
         """Each has the number of its first line, and runs up to the next line that begins a snapshot."""

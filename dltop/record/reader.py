@@ -16,7 +16,7 @@ from dltop.record.lanes import FetchLane, HistoryLane, LoaderLane, SectionReader
 from dltop.record.layout import MAGIC, WORD, Layout
 
 MAX_LANES = 4096  # more than a hook makes, so that a damaged file cannot take long
-MAX_UNPACKED_BYTES, HEADER_BYTES = 256 << 20, 128 << 10
+MAX_UNPACKED_BYTES, HEADER_BYTES = 256 << 20, 128 << 10  # a hook's file has under 100 MiB
 GZIP_MAGIC, GZIP_STREAM = b"\x1f\x8b", 16 + zlib.MAX_WBITS
 Lane = LoaderLane | FetchLane | HistoryLane
 LANE_READERS: dict[int, type[Lane]] = {
@@ -35,6 +35,10 @@ class OtherFormatError(RunFileError):
     """Unlike a file that is still being created, this one will never become readable."""
 
 
+def too_large(path: str) -> RunFileError:
+    return RunFileError(f"{path} holds over {MAX_UNPACKED_BYTES >> 20} MiB, which no dltop run file does")
+
+
 class RunReader:
     """An open run file, or a gzipped one. `update` brings the header and every lane up to date."""
 
@@ -49,7 +53,7 @@ class RunReader:
         except OSError as error:
             raise RunFileError(f"cannot read {path}: {error.strerror}") from None
         try:
-            self._unpack(HEADER_BYTES if header_only else MAX_UNPACKED_BYTES)
+            self._unpack(HEADER_BYTES if header_only else MAX_UNPACKED_BYTES + 1)
             layout = self._layout()
             self._sections = {section.kind: section for section in layout.sections}
             header = self._sections.pop(Kind.HEADER)
@@ -112,6 +116,8 @@ class RunReader:
                 self._unpacked = zlib.decompressobj(GZIP_STREAM).decompress(self._file.read(limit), limit)
         except (zlib.error, OSError) as error:
             raise RunFileError(f"cannot read {self.path}: {error}") from None
+        if len(self._unpacked or b"") > MAX_UNPACKED_BYTES:
+            raise too_large(self.path)
 
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size if self._unpacked is None else len(self._unpacked)

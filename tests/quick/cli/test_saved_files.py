@@ -2,17 +2,23 @@
 
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
 import tarfile
+import tempfile
 import threading
+from contextlib import suppress
 
 import pytest
 from harness import FIXTURES
 from snapshots import judged, loader, rank
 
+from dltop.cli import files
 from dltop.export.data import json_line
+from dltop.feed import unpacking
+from dltop.record import reader
 
 RUN = gzip.decompress((FIXTURES / "format-2.dltop.gz").read_bytes())
 RECORDING = (FIXTURES / "format-1.dlrec").read_bytes()
@@ -32,6 +38,8 @@ FORMS = {
     "from Windows": STREAM.replace("\n", "\r\n").encode("utf-16"),
     "with a mark of its encoding": STREAM.encode("utf-8-sig"),
     "gzipped": gzip.compress(STREAM.encode()),
+    "from Windows, and gzipped": gzip.compress(STREAM.encode("utf-16")),
+    "gzipped a line at a time": b"".join(gzip.compress(line.encode()) for line in LINES),
 }
 
 
@@ -109,8 +117,8 @@ def tarred():
         (gzip.compress(RUN)[:200], "cut off"),
         (gzip.compress(STREAM.encode())[:12], "gzip file that is cut off"),
         (gzip.compress(STREAM.encode())[:-8] + bytes(8), "gzip file that is damaged"),
-        (lzma.compress(RUN[:999]), "xz file: unpack it first"),
-        (tarred(), "tar file: unpack it first"),
+        (lzma.compress(RUN[:999]), "if it is an archive, unpack it first"),
+        (tarred(), "if it is an archive, unpack it first"),
     ],
     ids=range(14),
 )
@@ -119,3 +127,79 @@ def test_what_cannot_be_read_gets_its_cause_under_its_own_name(command, saved, c
     path = saved(content, through_a_pipe=True)
     (line,) = command(action, path, status=1).err.splitlines()
     assert words in line and line.startswith(f"dltop: {path} ")
+
+
+@pytest.mark.parametrize(("unit", "factor"), [("milliseconds", 1e3), ("microseconds", 1e6), ("nanoseconds", 1e9)])
+@pytest.mark.parametrize("field", ["time", "started_at"])
+@pytest.mark.parametrize("action", ["report", "replay"])
+def test_times_in_a_finer_unit_are_refused(command, saved, unit, factor, field, action):
+    value = json.loads(LINES[0])
+    (value if field == "time" else value["ranks"][0])[field] = int(1.8e9 * factor)
+    assert f"times in {unit} ({field} is 18" in command(action, saved(json.dumps(value)), status=1).err
+
+
+@pytest.fixture
+def endless(tmp_path, monkeypatch):
+    """A pipe that never ends, so that only a limit can end the test. The limits are lowered to save time."""
+    monkeypatch.setattr(unpacking, "MOST_WITHOUT_A_SNAPSHOT", 16 << 20)
+    monkeypatch.setattr(unpacking, "ANY_RATIO_UP_TO", 1 << 19)
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 2 << 20)
+    os.mkfifo(path := tmp_path / "endless")
+
+    def pour(start, filling):
+        with suppress(BrokenPipeError), open(path, "wb") as pipe:
+            pipe.writelines(itertools.chain([start], itertools.repeat(filling)))
+
+    def begin(start, filling, packed):
+        parts = start, filling * ((1 << 20) // len(filling))
+        threading.Thread(target=pour, args=tuple(map(gzip.compress, parts)) if packed else parts, daemon=True).start()
+        return path
+
+    return begin
+
+
+@pytest.mark.parametrize(
+    ("start", "filling", "packed", "words"),
+    [
+        (b"", b"y\n", False, "with no dltop snapshot"),
+        (STREAM.encode(), b"\0", False, "with no dltop snapshot"),
+        (b"", os.urandom(1 << 16).hex().encode(), True, "with no dltop snapshot"),
+        (b"", b"\0", True, "times its size"),
+        (STREAM.encode(), b'"ranks"', True, "times its size"),
+        (RUN, b"\0", False, "which no dltop run file does"),
+        (RUN, b"\0", True, "which no dltop run file does"),
+    ],
+    ids=range(7),
+)
+@pytest.mark.parametrize("action", ["report", "replay"])
+def test_what_goes_on_for_ever_is_refused(command, endless, start, filling, packed, words, action):
+    path = endless(start, filling, packed)
+    (line,) = command(action, path, status=1).err.splitlines()
+    assert words in line and line.startswith(f"dltop: {path} ")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_recording_is_read_no_further_than_its_first_damage(command, endless, packed):
+    read = command("replay", endless(RECORDING, b"\0", packed), "--json")
+    assert read.out == command("replay", FIXTURES / "format-1.dlrec", "--json").out and "intact part" in read.err
+
+
+def test_a_gzipped_run_file_beyond_the_limit_is_refused(command, saved, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_UNPACKED_BYTES", len(RUN))
+    command("report", saved(gzip.compress(RUN)))
+    assert "which no dltop run file does" in command("report", saved(gzip.compress(RUN + b"\0")), status=1).err
+
+
+def test_a_night_in_which_only_the_time_changed_is_within_the_limits(command, saved, monkeypatch):
+    monkeypatch.setattr(unpacking, "MOST_WITHOUT_A_SNAPSHOT", 1 << 18)
+    monkeypatch.setattr(unpacking, "ANY_RATIO_UP_TO", 1 << 18)
+    night = "".join(json.dumps({**VALUES[0], "time": 1e9 + second}) + "\n" for second in range(1000))
+    assert json.loads(command("report", saved(gzip.compress(night.encode())), "--json").out)["time"] == 1e9 + 999
+
+
+@pytest.mark.parametrize("content", [RUN, RECORDING, STREAM.encode()], ids=["a run file", "a recording", "JSON"])
+def test_what_is_unpacked_has_no_name_that_a_kill_could_leave_behind(saved, tmp_path, monkeypatch, content):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    with files.opened(str(saved(gzip.compress(content), True))) as file, files.as_recording(file) as path:
+        assert os.readlink(path).startswith(str(scratch)) and not os.listdir(scratch)
