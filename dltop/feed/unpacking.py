@@ -67,15 +67,21 @@ def gunzipped(packed: Stream, name: str, say: Callable[[str], None]) -> Iterator
 
 
 def within_ratio(chunks: Iterable[bytes], packed: Stream, name: str) -> Iterator[bytes]:
+    """Holds the start back, so that no time goes into reading a file that is then refused."""
+    held: list[bytes] = []
     size = 0
     for chunk in chunks:
+        held.append(chunk)
         size += len(chunk)
         if size > max(ANY_RATIO_UP_TO, MOST_RATIO * packed.tell()):
             raise DltopError(
                 f"{name} unpacks to over {MOST_RATIO} times its size, which dltop's own files do not: "
                 "to open it all the same, unpack it first"
             )
-        yield chunk
+        if size > ANY_RATIO_UP_TO:
+            yield from held
+            held = []
+    yield from held
 
 
 def with_snapshots(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
