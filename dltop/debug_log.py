@@ -16,8 +16,11 @@ PATH = os.path.abspath(os.path.expanduser(_chosen)) if _chosen else None
 def append(message: str) -> None:
     """Raises OSError if the log cannot be written."""
     if PATH:
+        from dltop.record import masking  # not earlier, since every command imports this module
+
         prefix = f"{time.strftime('%F %T')} [{os.getpid()}] "
-        lines = b"".join((prefix + line).encode("unicode_escape") + b"\n" for line in message.splitlines())
+        masked = masking.message(message).splitlines()
+        lines = b"".join((prefix + line).encode("unicode_escape") + b"\n" for line in masked)
         with open(PATH, "ab", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK, 0o600)) as file:
             file.write(lines)
 

@@ -11,6 +11,7 @@ from dltop.collect.stacks import spied
 from dltop.probes import pyspy
 from dltop.probes.source import source_line
 from dltop.record.documents import SavedStacks
+from dltop.record.gate import masked
 from dltop.snapshot import frames
 from dltop.snapshot.schema import Frame, ProcessDump, Rank, ThreadStack, Worker
 
@@ -72,7 +73,8 @@ def take_all(
             tasks = {pid: d.task for pid, d in own if d.task is not None and d.phase in ("fetching", "collating")}
             if tasks and not any(dump.awaited for dump, _ in taken if dump.rank == main.rank):
                 awaited.add(min(tasks, key=tasks.__getitem__))
-    return [dump._replace(awaited=dump.awaited or dump.pid in awaited) for dump, _ in taken]
+    dumps = [dump._replace(awaited=dump.awaited or dump.pid in awaited) for dump, _ in taken]
+    return masked(dumps, but="variables" if unmasked else "")
 
 
 def _take(wanted: Wanted, native: bool, with_locals: bool) -> tuple[ProcessDump, spied.Doing | None]:

@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 import psutil
 
 from dltop.probes import procfs
-from dltop.record import names
 
 Kind = Literal["copies", "files", "sockets", "pipes", "tensors", "other"]
 # Below the first number, what they are does not matter. Above the second, a random sample tells it well enough.
@@ -77,8 +76,8 @@ def _of_files(paths: list[str], suffix: str) -> Group:
     counts = Counter(paths)
     path, copies = counts.most_common(1)[0]
     if copies >= max(COPIES_AT_LEAST, len(paths) / 2):
-        return Group("copies", names.without_secrets(path), copies)
+        return Group("copies", path, copies)
     folder = os.path.commonpath([os.path.dirname(path) for path in counts])
     pattern = os.path.join(folder, f"*{suffix}")
     # The first in order, so that the example does not change with every census.
-    return Group("files", f"{names.without_secrets(pattern)}, such as {names.without_secrets(min(counts))}", len(paths))
+    return Group("files", f"{pattern}, such as {min(counts)}", len(paths))

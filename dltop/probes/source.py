@@ -8,6 +8,8 @@ import stat
 import tokenize
 from contextlib import suppress
 
+from dltop.record import masking
+
 MAX_FILE_BYTES = 4 << 20
 MAX_LINE = 200
 SLACK_S = 0.05  # a start time is known only to a clock tick
@@ -26,11 +28,12 @@ def source_line(pid: int | None, file: str, line: int, started_wall: float) -> s
             and status.st_mtime <= started_wall + SLACK_S
         ):
             lines = _lines(path, status.st_mtime_ns)
-            return lines[line - 1].strip()[:MAX_LINE] if 0 < line <= len(lines) else None
+            return (lines[line - 1].strip()[:MAX_LINE] or None) if 0 < line <= len(lines) else None
     return None
 
 
 @functools.lru_cache(maxsize=16)
 def _lines(path: str, modified: int) -> list[str]:
+    """Masked as a whole, since one line does not show that it lies inside a string."""
     with tokenize.open(path) as file:
-        return file.readlines()
+        return masking.source(file.read()).split("\n")

@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 import psutil
 
 from dltop.probes import peers, procfs
-from dltop.record import names
 from dltop.snapshot.schema import BlockedOn, BlockerKind
 
 # System call numbers, from the kernel's tables for each architecture.
@@ -67,7 +66,7 @@ def blocker(pid: int, thread: int, in_subprocess: bool = False) -> BlockedOn | N
     number, arguments = (int(call[0]), [int(word, 16) for word in call[1:]]) if len(call) > 4 else (None, [])
     kind = next((kind for kind, numbers in _CALLS.items() if number in numbers), None)
     target = procfs.link(f"/proc/{pid}/fd/{arguments[0]}") if kind in ("descriptor", "file lock") else ""
-    detail = names.without_secrets(target) or None
+    detail = target or None
     if status.state == "D":
         return BlockedOn("disk", detail, writing=number in _WRITES)
     if target:

@@ -1,14 +1,16 @@
 """Finds the name of a sample's file among texts that may also hold secrets. The hook and the viewer both use it.
 
 Where a text can be read in two ways, it is read in the way that keeps less of it: a missing name costs the user a
-minute, and a password in a bug report costs far more.
+minute, and a password in a bug report costs far more. What is found here still has to pass `gate`.
 """
 
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable
-from itertools import pairwise
+from contextlib import suppress
+from itertools import islice, pairwise
 
 MAX_TEXT, MAX_NAME, MAX_WORDS, MAX_SPACES = 4096, 200, 128, 16
 CUT = "..."
@@ -19,21 +21,14 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{0,15}://)")
 _QUERY = re.compile(r"\?|%3[Ff]")
 _URL_QUERY = re.compile(r"[?#;&|]|%3[Ff]")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[^:]*)(:\d{1,5})?")
-_SECRET_WORDS = r"secret|token(?!i[sz]|s)|passw|passphrase|pwd|credential|auth(?!or(?!i[sz]))|signature|cookie"
-_SECRET_VARIABLE = re.compile(rf"(?i){_SECRET_WORDS}|(api|access|private)_?key|proxy|header|webhook|dsn")
+SECRET_WORDS = r"secret|token(?!i[sz]|s)|passw|passphrase|pwd|credential|auth(?!or(?!i[sz]))|signature|cookie"
+_SECRET_VARIABLE = re.compile(rf"(?i){SECRET_WORDS}|(api|access|private)_?key|proxy|header|webhook|dsn")
 _SECRET_PAIR = re.compile(
-    rf"(?i)(({_SECRET_WORDS})[\w-]{{0,20}}|(?<![a-z])(sig|key|apikey|hmac|policy|j?session(id)?))[=:]"
-)
-# Tokens that say by their shape what they are: JWTs, and those of AWS, GitHub, GitLab, Hugging Face and Slack.
-_TOKEN = re.compile(
-    r"(?<![A-Za-z0-9])(eyJ[\w-]{10,400}\.[\w.-]+|A[KS]IA[0-9A-Z]{16}|(hf|gh[opsu])_[A-Za-z0-9]{30,}"
-    r"|(github_pat_|glpat-|xox[abp]-)[\w-]{20,})"
+    rf"(?i)(({SECRET_WORDS})[\w-]{{0,20}}|(?<![a-z])(sig|key|apikey|hmac|policy|j?session(id)?))[=:]"
 )
 _BASE64 = re.compile(
     r"(?=.*\d)(?=.*[a-z][A-Z])(?=.*[A-Z]{2})[A-Za-z0-9/]{20,}"
 )  # a secret key, whose slashes are chance
-_BEARER = re.compile(r"(?i)\b(Bearer|Authorization:\s*\w+) +[^\s'\"]+")
-_LOGIN_OPTION = re.compile(r"(?<!\S)((?:'|\")?(?:-u|--user|--password)(?:['\"], ['\"]|[ =]))[^\s'\"]+")
 
 _SUFFIX = re.compile(r"(?<=[^/\\])\.([A-Za-z][A-Za-z0-9]{0,10}|7z|3gp)$")
 _DATA_SUFFIX = re.compile(
@@ -43,16 +38,18 @@ _DATA_SUFFIX = re.compile(
     r"|pcd|la[sz]|obj|glb"
 )
 _NOT_DATA = re.compile(r"(?i)\.(py[cio]?|so|sh|pem|crt|key|netrc|lock|log|sock)$|^/(proc|sys)/|^/dev/(?!shm/)")
+# Knowing an object's name in one of these gives no right to it. The path of any other URL may be all that it takes.
+_STORE = re.compile(r"(?i)(s3[an]?|gc?s|az|abfss?|wasbs?|oss|r2|hdfs|dbfs|hf|file|zip|tar)://")
 _NOT_STORAGE = re.compile(r"(?i)(postgres|mysql|mongodb|redis|amqp|tcp|udp|socks|env)[\w+]*://")
 _PATTERN = re.compile(r"[*{}<>$`\"]|%0\dd|%[sd](?![0-9A-Fa-f])")
 _HOLDS_A_NAME = re.compile(r"(?i)(?<!pro)file|path|fname|(?<![a-z])ur[il]|shard|^__key__$|^f[pn]?$")
 _HOLDS_A_FOLDER = re.compile(r"(?i)(?<![a-z])(base(?!name)|root|dir|folder|prefix|endpoint)")
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash", "ksh")
-_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\\.|[^\s'"\\|;&<>()])+|[<>|;&]""")
-_QUOTING = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.)""")
 # What follows one of these is never the input.
-_OTHER_OPTION = re.compile(rf"(?i:-.*({_SECRET_WORDS}|proxy|header|referer|user|config|cert|key|output).*)|-[Ho]|>")
+_OTHER_OPTION = re.compile(
+    rf"(?i:-.*({SECRET_WORDS}|proxy|header|referer|user|config|cert|key|output).*)|-[Ho]|&?>[>&]?"
+)
 
 
 def file_among(texts: Iterable[tuple[str, str]]) -> str | None:
@@ -69,20 +66,22 @@ def may_be_secret(variable: str) -> bool:
     return _SECRET_VARIABLE.search(variable) is not None
 
 
-def without_secrets(text: str) -> str:
-    """Any text, such as a path or an error's message, without the logins, queries and tokens that show as such."""
-    text = _LOGIN_OPTION.sub(rf"\1{CUT}", _BEARER.sub(rf"\1 {CUT}", text[:MAX_TEXT]))
-    return re.sub(r"\S+", lambda word: _word_without_secrets(word[0]), text)
+def is_data_file(name: str) -> bool:
+    return "." in name and _DATA_SUFFIX.fullmatch(name.rpartition(".")[2]) is not None
 
 
-def _word_without_secrets(word: str) -> str:
-    # Quotes and brackets around a URL belong to the sentence.
-    body = word.rstrip("'\")]},.:")
-    if "://" in body or re.search(r"\?[\w.%-]+=", body):
-        return (_cleaned(body) or CUT) + word[len(body) :]
-    if (pair := _SECRET_PAIR.search(body)) and pair[0].endswith("=") and body[pair.end() :]:
-        return body[: pair.end()] + CUT + word[len(body) :]
-    return _TOKEN.sub(CUT, word)
+def is_on_the_web(name: str) -> bool:
+    return any(not _STORE.match(scheme) for scheme in _SCHEME.findall(name))
+
+
+def shell_words(script: str) -> list[str]:
+    """With operators such as `|` as words, up to a quote that is not closed."""
+    lexer, words = shlex.shlex(script[:MAX_TEXT], posix=True, punctuation_chars=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    with suppress(ValueError):
+        for word in islice(lexer, MAX_WORDS):
+            words.append(word)
+    return words
 
 
 def _likeliest(rated: Iterable[tuple[int, str]]) -> tuple[int, str]:
@@ -97,10 +96,10 @@ def _of_variable(variable: str, text: str) -> tuple[int, str]:
     if not 0 < len(text) <= MAX_TEXT or may_be_secret(variable):
         return NOTHING, ""
     if text.startswith("pipe:"):  # WebDataset's way to give a command
-        return _of_command(_shell_words(text[len("pipe:") :]))
+        return _of_command(shell_words(text[len("pipe:") :]))
     hinted = bool(_HOLDS_A_NAME.search(variable)) and not _HOLDS_A_FOLDER.search(variable)
     rating, name = _rated(text, hinted)
-    if rating == NOTHING and variable == "__key__" and re.fullmatch(r"[\w-]{1,64}", text) and not _TOKEN.search(text):
+    if rating == NOTHING and variable == "__key__" and re.fullmatch(r"[\w-]{1,64}", text):
         return KEY, text
     return (rating, name) if rating > BARE_URL or not _HOLDS_A_FOLDER.search(variable) else (NOTHING, "")
 
@@ -111,13 +110,13 @@ def _rated(text: str, hinted: bool) -> tuple[int, str]:
         return NOTHING, ""
     if not text.isprintable() or text.startswith(("data:", "-", " ")):
         return NOTHING, ""
-    name = _cleaned(text)
+    name = cleaned(text)
     if not name or _PATTERN.search(name) or _NOT_DATA.search(name) or _NOT_STORAGE.match(name):
         return NOTHING, ""
     scheme = _SCHEME.search(name)
     path = name.rpartition("://")[2].partition("/")[2] if scheme and "::" not in name else name
     suffix = _SUFFIX.search(path)
-    is_data = bool(suffix and _DATA_SUFFIX.fullmatch(suffix[1]))
+    is_data = bool(suffix) and is_data_file(path)
     rooted = bool(re.match(r"/|\.\.?/|~/|[A-Za-z]:[\\/]|\\\\", name) or (scheme and " " not in name[: scheme.end()]))
     # A sentence may begin with a URL, or end with a file's name. A space is never part of a web address.
     if " " in text and not (is_data and (rooted or hinted) and not name.startswith("http") and ": " not in text):
@@ -131,8 +130,8 @@ def _rated(text: str, hinted: bool) -> tuple[int, str]:
     return (KEY, name) if is_key and not _BASE64.fullmatch(name) else (NOTHING, "")
 
 
-def _cleaned(text: str) -> str:
-    """Without logins, queries and tokens, or nothing if they cannot be told from the name.
+def cleaned(text: str) -> str:
+    """Without logins, queries and a web path that names no data file. Nothing, if they cannot be told from the name.
 
     One text may hold several URLs, as in fsspec's `zip://a.jpg::s3://bucket/b.zip` and GDAL's `/vsicurl/https://...`.
     """
@@ -159,28 +158,24 @@ def _cleaned(text: str) -> str:
             return ""
         if query and "/" not in place and "@" in query[0]:
             return ""
-        name += scheme + place
+        host, _, path = place.partition("/")
+        name += scheme + (place if not path or is_data_file(path) or _STORE.match(scheme) else f"{host}/{CUT}")
         if query and not chained:  # the URLs that follow are inside the query
             break
         name += chained
-    return "/".join(CUT if _SECRET_PAIR.search(part) else _TOKEN.sub(CUT, part) for part in name.split("/"))
-
-
-def _shell_words(script: str) -> list[str]:
-    words = _SHELL_WORD.findall(script[:MAX_TEXT])[:MAX_WORDS]
-    return [_QUOTING.sub(lambda quoted: "".join(filter(None, quoted.groups())), word) for word in words]
+    return "/".join(CUT if _SECRET_PAIR.search(part) else part for part in name.split("/"))
 
 
 def _of_command(words: list[str]) -> tuple[int, str]:
     if words and words[0].rpartition("/")[2] in _SHELLS:
         scripts = (word for option, word in pairwise(words) if re.fullmatch(r"-[a-z]*c", option))
-        words = next(map(_shell_words, scripts), words)
+        words = next(map(shell_words, scripts), words)
     rated = []
     for before, word in pairwise(words):
         option, equals, value = word.partition("=")
         if equals and re.fullmatch(r"--?[\w-]+|if", option):
             before, word = option, value
-        if not _OTHER_OPTION.fullmatch(before[:64]) and before not in ("|", ";", "&"):
+        if not _OTHER_OPTION.fullmatch(before[:64]) and before not in ("|", "||", ";", "&", "&&"):
             rated.append(_of_variable("", word) if not word.startswith("pipe:") else (NOTHING, ""))
     # The input comes before the output, so a later path does not beat an earlier bare name.
     return _likeliest((PATH if rating == BARE_FILE else rating, name) for rating, name in rated)

@@ -8,21 +8,22 @@ from typing import TypeVar
 
 from dltop import gc_gate
 from dltop.record.codec import decode, encode
+from dltop.record.gate import masked
 
 T = TypeVar("T")
 MAX_EXPANDED_BYTES = 256 * 1024
 
 
 def pack_note(content: tuple[object, ...]) -> bytes:
-    body = gc_gate.blocking(zlib.compress, json.dumps(encode(content), separators=(",", ":")).encode(), 1)
+    body = gc_gate.blocking(zlib.compress, json.dumps(encode(masked(content)), separators=(",", ":")).encode(), 1)
     return len(body).to_bytes(4, "little") + body
 
 
 def unpack_note(kind: type[T], raw: bytes) -> T | None:
-    """None if the note is empty, half written or damaged."""
+    """None if the note is empty, half written or damaged. An earlier release did not mask what it wrote."""
     inflater = zlib.decompressobj()
     try:
         text = inflater.decompress(raw[4 : 4 + int.from_bytes(raw[:4], "little")], MAX_EXPANDED_BYTES)
-        return decode(kind, json.loads(text)) if inflater.eof else None
+        return masked(decode(kind, json.loads(text))) if inflater.eof else None
     except (zlib.error, ValueError, RecursionError):
         return None

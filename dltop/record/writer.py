@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from dltop.record import folder, format2, pruning
 from dltop.record.format2 import HEADER, HEADER_SECTION
+from dltop.record.gate import masked_text
 from dltop.record.layout import WORD, Ring, Section, whole_pages
 from dltop.record.notes import pack_note
 
@@ -58,6 +59,11 @@ class Region:
         if fits := len(packed) <= len(room):
             room[: len(packed)] = packed
         return fits
+
+    def write_text(self, span: str, text: str) -> None:
+        """Save as much of its end as fits, since that is where a file has its name."""
+        room = self.spans[span]
+        room[:] = masked_text(span, text).encode(errors="replace")[-len(room) :].ljust(len(room), b"\0")
 
     def read(self, offset: int, size: int) -> bytes:
         return bytes(self.raw[offset : offset + size])

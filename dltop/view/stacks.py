@@ -18,7 +18,7 @@ def _name(dump: ProcessDump, several_ranks: bool) -> str:
     rank = f"rank {dump.rank} " if several_ranks and dump.rank >= 0 else ""
     facts = [f"PID {dump.pid}"] * (dump.pid is not None)
     facts += [] if dump.sample is None else [f"{'sample ' * (not dump.sample.startswith('item'))}{dump.sample}"]
-    facts += [os.path.basename(dump.file)] if dump.file else []
+    facts += [dump.file if dump.file.endswith("/...") else os.path.basename(dump.file)] if dump.file else []
     return f"{rank}{dump.label} ({', '.join(facts)})" if facts else f"{rank}{dump.label} on {dump.host}"
 
 

@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Protocol, cast
 
 from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.record.names import without_secrets
+from dltop.record import masking
+from dltop.record.names import MAX_TEXT
 
-MAX_KEY_ITEMS, MAX_KEY_LENGTH = 8, 100
+MAX_KEY_ITEMS, MAX_KEY_LENGTH, MAX_KEY_TEXT = 8, 100, 128
 KEY_TYPES = (str, bytes, tuple)
 
 
@@ -52,20 +53,14 @@ def labels_of(batch: object) -> Sequence[object] | None:
     return list(map(plain, labels))
 
 
-def _without_secrets(key: str | bytes) -> str | bytes:
-    """A key may be a signed URL, whose end is the signature."""
-    text = key if isinstance(key, str) else key.decode("latin-1")
-    if "?" not in text and "@" not in text:
-        return key
-    return without_secrets(text) if isinstance(key, str) else without_secrets(text).encode("latin-1", "replace")
-
-
 def key_text(key: object) -> str:
     """The text of a key such as a string or a tuple. A class of the job's own gives only its name."""
     if type(key) is tuple or type(key) is list:
-        return f"({', '.join(map(key_text, key[:MAX_KEY_ITEMS]))})"
+        return f"({', '.join(map(key_text, key[:MAX_KEY_ITEMS]))})"[:MAX_KEY_TEXT]
     if type(key) is str or type(key) is bytes:
-        return repr(_without_secrets(key)[-MAX_KEY_LENGTH:])
+        # Masked before it is cut, since the end of a signed URL does not show what it is.
+        text = key[:MAX_TEXT].decode(errors="replace") if isinstance(key, bytes) else key[:MAX_TEXT]
+        return "b" * (type(key) is bytes) + repr(masking.key(text)[-MAX_KEY_LENGTH:])
     if _is_array(key) and getattr(key, "ndim", None) == 0 and not _is_array(plain(key)):
         return key_text(plain(key))
     return repr(key) if type(key) in (int, float, bool, slice, type(None)) else type(key).__name__

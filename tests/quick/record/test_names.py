@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dltop.record.names import MAX_NAME, MAX_TEXT, file_among, file_in_command, without_secrets
+from dltop.record import masking
+from dltop.record.names import MAX_NAME, MAX_TEXT, file_among, file_in_command
 
 JWT = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.SECRETSECRET"
 HUB_TOKEN = "hf_" + "SECRET" * 6
@@ -31,7 +32,7 @@ KEPT_WHOLE = [
     "s3://bucket/my folder/a.tar",
     "gs://bucket/shard-005.tar.gz",
     "file:///data/a.tar",
-    "http://127.0.0.1:8080/objects/413",
+    "s3://bucket/objects/413",
     "http://[::1]:8080/objects/413.jpg",
     "https://host/a%20dog.jpg",
     "hf://datasets/org/set@main/a.parquet",
@@ -47,7 +48,7 @@ STRIPPED = {
     "https://host/a.tar;jsessionid=SECRET": "https://host/a.tar",
     "https://host/a.tar%3Fsig%3DSECRET": "https://host/a.tar",
     "https://host/exp=1~hmac=SECRET/a.mp4": "https://host/.../a.mp4",
-    f"https://host/{JWT}/a.mp4": "https://host/.../a.mp4",
+    "http://127.0.0.1:8080/hooks/SECRET": "http://127.0.0.1:8080/...",
     "https://me:SECRET@host/a.tar": "https://host/a.tar",
     "https://SECRET@host:8443/a.tar": "https://host:8443/a.tar",
     "ftp://me:SE@CRET@host/a.tar": "ftp://host/a.tar",
@@ -107,7 +108,7 @@ def test_a_plain_name_is_kept_whole(variable, text):
 
 
 @pytest.mark.parametrize(("text", "name"), STRIPPED.items())
-def test_logins_queries_and_tokens_are_stripped(text, name):
+def test_logins_queries_and_other_paths_are_stripped(text, name):
     assert file_among([("url", text)]) == name
 
 
@@ -170,8 +171,8 @@ def test_a_long_name_keeps_its_end():
         (["python", "/code/decode.py", "--input=/data/a.mp4"], "/data/a.mp4"),
         (["python", "-c", "key = 'SECRET'; open('/data/a.tar')"], None),
         (["dd", "if=/data/a.tar", "of=/tmp/b.tar"], "/data/a.tar"),
-        (["curl", "-o", "/tmp/out.tar", "-u", "me:SECRET", "http://host/objects/413"], "http://host/objects/413"),
-        (["curl", "--proxy", "http://SECRET/a.pac", "-H", "X-Key:SECRET/a.bin", "http://host/1"], "http://host/1"),
+        (["curl", "-o", "/tmp/out.tar", "-u", "me:SECRET", "http://host/413.jpg"], "http://host/413.jpg"),
+        (["curl", "--proxy", "http://SECRET/a.pac", "-H", "X-Key:SECRET/a.bin", "http://host/1"], "http://host/..."),
         (["tool", "--password", "SECRET.bin", "--token=/SECRET/a.json"], None),
         (["/bin/sh", "-c", "curl -s 'http://me:SECRET@host/a.tar?s=SECRET'|tar x >/tmp/b.txt"], "http://host/a.tar"),
         (["bash", "-ec", r"cat /my\ data/a.tar; /opt/tool.bin"], "/my data/a.tar"),
@@ -182,29 +183,6 @@ def test_the_input_of_a_command(words, name):
     assert file_in_command(words) == name
 
 
-@pytest.mark.parametrize(
-    ("message", "kept"),
-    [
-        ("403 for url: https://me:SECRET@host/a.tar?sig=SECRET", "403 for url: https://host/a.tar"),
-        ("Max retries with url: /a.tar?sig=SECRET (Caused by x)", "Max retries with url: /a.tar (Caused by x)"),
-        ("cannot open ('s3://a:SECRET@bucket/a.tar', 3).", "cannot open ('s3://bucket/a.tar', 3)."),
-        ("['curl', '-H', 'Authorization: Basic SECRET']", "['curl', '-H', 'Authorization: Basic ...']"),
-        ("['curl', '-u', 'me:SECRET'] failed", "['curl', '-u', '...'] failed"),
-        (f"bad token {HUB_TOKEN}, password=SECRET", "bad token ..., password=..."),
-    ],
-)
-def test_a_message_loses_its_secrets(message, kept):
-    assert without_secrets(message) == kept
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["pipe:[123]", "/my data/a.tar (deleted)", "KeyError: 'label'", "Truncated? Try size=3,\n\tkey: a", "me@x.org"],
-)
-def test_a_message_with_none_stays_as_it_is(text):
-    assert without_secrets(text) == text
-
-
 # Only the secrets have a Z, so any piece of one shows.
 SECRETS = st.lists(st.sampled_from(["Z", "Z", "1", *string.punctuation]), min_size=1, max_size=8).map("".join)
 
@@ -212,7 +190,7 @@ SECRETS = st.lists(st.sampled_from(["Z", "Z", "1", *string.punctuation]), min_si
 @given(SECRETS, SECRETS, st.booleans(), st.sampled_from(["", "zip://b.jpg::", "/vsicurl/"]))
 def test_no_piece_of_any_password_or_query_is_kept(password, query, escaped, chain):
     url = f"{chain}https://me:{quote(password, safe='') if escaped else password}@host/a.tar?{query}"
-    kept = [file_among([("url", url)]), file_in_command(["curl", url]), without_secrets(f"no {url} here")]
+    kept = [file_among([("url", url)]), file_in_command(["curl", url]), masking.message(f"no {url} here")]
     assert "Z" not in str(kept)
 
 

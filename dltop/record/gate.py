@@ -1,0 +1,81 @@
+"""The one way out for the job's text: every note, snapshot and dump passes it before it is stored or shown.
+
+A field that is not listed here is masked as a message, which is the strictest rule for text of an unknown kind.
+"""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from dltop.record import masking
+from dltop.record.names import MAX_TEXT
+
+T = TypeVar("T")
+Rule = Callable[[str], str]
+TEXTS_CACHED = 2048
+
+# A field goes by its name, or by its type's name and its own.
+_FIELDS: dict[Rule, str] = {
+    masking.path: "file path detail folder argv",
+    masking.code: """Frame.file frame frames function site exception dataset sampler stage inner calling package
+        calling_package Stage.name Place.name""",
+    masking.source_line: "source",
+    masking.sample: "sample_text sample key",
+    masking.variable: "variables",
+    masking.own_words: "summary fix notes problem stack_problem commonest verdict caveats",
+    # What dltop or the machine made, and is compared or looked up as it is.
+    str: """host Host.name boot job slurm_job slurm_jobs uuid gpu_uuid gpu_name Gpu.name kernel python torch dltop
+        early later first states Trial.file""",
+}
+_RULES = {field: rule for rule, fields in _FIELDS.items() for field in fields.split()}
+
+
+def masked(value: T, but: str = "") -> T:
+    """A named tuple, or a tuple of them, with each text in it masked. A field with the name `but` is left as it is."""
+    result: T = _masked(value, masking.message, but)
+    return result
+
+
+def masked_text(field: str, text: str) -> str:
+    return _RULES.get(field, masking.message)(text[:MAX_TEXT])
+
+
+def _masked(value: Any, rule: Rule, but: str) -> Any:
+    if isinstance(value, str):
+        return _text(rule, value[:MAX_TEXT])
+    if type(value) is tuple or type(value) is list:
+        items = [_masked(item, rule, but) for item in value]
+        return type(value)(items)
+    if not isinstance(value, tuple):
+        return value
+    changes = {}
+    for place, name, own_rule in _fields_with_text(type(value)):
+        if (item := value[place]) and name != but and (safe := _masked(item, own_rule, but)) != item:
+            changes[name] = safe
+    return value._replace(**changes) if changes else value  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=TEXTS_CACHED)
+def _text(rule: Rule, text: str) -> str:
+    return rule(text)
+
+
+@functools.cache
+def _fields_with_text(kind: Any) -> list[tuple[int, str, Rule]]:
+    hints = typing.get_type_hints(kind)
+    return [
+        (place, name, _RULES.get(f"{kind.__name__}.{name}") or _RULES.get(name, masking.message))
+        for place, name in enumerate(kind._fields)
+        if _may_hold_text(hints[name])
+    ]
+
+
+def _may_hold_text(hint: Any) -> bool:
+    if typing.get_origin(hint) is typing.Literal or hint in (int, float, bool, type(None), Ellipsis):
+        return False
+    if parts := typing.get_args(hint):
+        return any(map(_may_hold_text, parts))
+    return not hasattr(hint, "_fields") or bool(_fields_with_text(hint))
