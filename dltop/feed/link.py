@@ -18,6 +18,7 @@ from dltop.errors import DltopError
 from dltop.feed import merging
 from dltop.feed.transports import Transport
 from dltop.record.codec import decode
+from dltop.record.gate import masked
 from dltop.snapshot.schema import SCHEMA, Host, Snapshot
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def _parse(kind: type[T], line: bytes) -> T | None:
         if isinstance(value, dict) and type(value.get("schema")) is int:
             if value["schema"] > SCHEMA:
                 raise DltopError(f"its dltop sends JSON schema {value['schema']}: upgrade dltop here")
-            return decode(kind, value)
+            return masked(decode(kind, value), but="variables")
     return None
 
 

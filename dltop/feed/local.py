@@ -18,6 +18,7 @@ from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
 from dltop.feed.base import Feed, Scope
 from dltop.probes.background import Background
+from dltop.record.gate import masked
 from dltop.snapshot.schema import Advice, Loader, PastFinding, ProcessDump, Rank, Snapshot
 from dltop.tune import remarks, room, what_if
 from dltop.tune.what_if import Tuning
@@ -36,7 +37,8 @@ class LocalFeed(Feed):
         self._known_until = math.inf
 
     def snapshot(self) -> Snapshot:
-        snapshot = stalls.marked(self.job.snapshot(), self._stall_after_s)
+        # A history is long, and holds only what was masked as its notes were read.
+        snapshot = stalls.marked(masked(self.job.snapshot(), but="history"), self._stall_after_s)
         new_suspects = self.job.look_closer_at(stalls.suspects(snapshot))
         ranks = tuple(self._advised(rank, snapshot.ranks) for rank in snapshot.ranks)
         probing = snapshot.probing or (new_suspects and not snapshot.ended) or self._advice.awaiting_first
@@ -122,8 +124,10 @@ class LocalFeed(Feed):
 
 
 def _gist(snapshot: Snapshot) -> str:
-    ranks = [(r.rank, r.pid, r.status, "hook" if r.hooked else "no hook") for r in snapshot.ranks]
-    return f"{snapshot.state} {[finding.code for finding in snapshot.findings]}, ranks {ranks}"
+    ranks = ", ".join(
+        f"{r.rank} (PID {r.pid}, {r.status}, {'hook' if r.hooked else 'no hook'})" for r in snapshot.ranks
+    )
+    return f"{snapshot.state} [{', '.join(finding.code for finding in snapshot.findings)}], ranks {ranks}"
 
 
 def _advice(tracker: HookedLoader, rank: Rank, loader: Loader, ranks: Sequence[Rank]) -> Advice | None:

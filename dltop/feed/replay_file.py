@@ -18,6 +18,7 @@ from typing import IO, Any, TypeVar
 
 from dltop.errors import DltopError
 from dltop.record.codec import decode, encode
+from dltop.record.gate import masked
 from dltop.snapshot.schema import HISTORIES_SAVED, SCHEMA, Dumps, ProcessDump, Snapshot
 
 T = TypeVar("T")
@@ -130,7 +131,7 @@ class Recording:
                 text = stream.decompress(frame[2], MAX_FRAME_BYTES) if frame else b""
                 if stream.unconsumed_tail:
                     raise ValueError(f"it holds over {MAX_FRAME_BYTES >> 20} MiB")
-            return decode(kind, json.loads(text))
+            return masked(decode(kind, json.loads(text)))
         except (zlib.error, ValueError, RecursionError) as error:
             raise DltopError(f"{self.path} has a frame that cannot be read ({error})") from None
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from dltop.errors import DltopError
 from dltop.record.codec import decode
+from dltop.record.gate import masked
 from dltop.snapshot.schema import SCHEMA, Snapshot
 
 MAX_DOCUMENT = 128 << 20
@@ -24,7 +25,7 @@ def snapshot_of(value: dict[str, Any], name: str) -> Snapshot:
     if type(schema) is int and schema > SCHEMA:
         raise DltopError(f"{name} has JSON schema {schema} and this dltop reads {SCHEMA}: upgrade dltop")
     try:
-        return decode(Snapshot, value)
+        return masked(decode(Snapshot, value))
     except (ValueError, RecursionError) as error:
         raise DltopError(f"{name} is not a dltop snapshot: {error}") from None
 

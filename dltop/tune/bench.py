@@ -19,6 +19,7 @@ from dltop.diagnose import stalls
 from dltop.diagnose.verdict import diagnose
 from dltop.errors import DltopError
 from dltop.hook.launch import hooked_environment
+from dltop.record.gate import masked, masked_text
 from dltop.snapshot import units
 from dltop.snapshot.schema import Finding, HotLine, Snapshot
 from dltop.tune.bench_results import BenchReport, Combination, Measured, summarise
@@ -144,7 +145,7 @@ def _watch(job: LiveJob, used: Combination, pipe: int, deadline: float) -> _Ran:
     peak, failure = 0, None
     while True:
         message = _next_message(pipe, WATCH_EVERY_S)
-        snapshot = diagnose(stalls.marked(job.snapshot()))
+        snapshot = diagnose(stalls.marked(masked(job.snapshot())))
         job.look_closer_at(stalls.suspects(snapshot))
         peak = max(peak, _memory(snapshot))
         rank = snapshot.ranks[0]
@@ -185,7 +186,7 @@ def _next_message(pipe: int, timeout_s: float) -> dict[str, Any] | None:
         time.sleep(0.05)  # it has closed the pipe, and is about to end
         return None
     message: dict[str, Any] = json.loads(line)
-    return message
+    return {key: masked_text(key, value) if isinstance(value, str) else value for key, value in message.items()}
 
 
 def _memory(snapshot: Snapshot) -> int:
@@ -203,4 +204,4 @@ def _never_loaded(plan: Plan, log: str, timed_out: bool) -> str:
     with open(log, errors="replace") as file:
         last = next((line.strip() for line in reversed(file.readlines()) if line.strip()), "it ended without a word")
     hint = "; name a Python that has torch with --python" if "No module named 'torch'" in last else ""
-    return f"{plan.python} could not load {plan.source}: {last}{hint}"
+    return f"{plan.python} could not load {plan.source}: {masked_text('message', last)}{hint}"

@@ -12,6 +12,7 @@ from dltop.errors import DltopError
 from dltop.probes import process, procfs
 from dltop.probes.procfs import WORKER_NAME, Stat
 from dltop.record import folder
+from dltop.record.gate import masked_text
 from dltop.record.ranks import Place, place_from
 from dltop.record.reader import RunFileError, RunReader
 
@@ -64,7 +65,7 @@ def _command(pid: int) -> str:
     words = process.command_line(pid)
     script = next((word for word in words if word.endswith(".py")), None)
     module = words[words.index("-m") + 1] if "-m" in words[:-1] else None
-    return os.path.basename(script or module or (words[0] if words else "?"))
+    return masked_text("command", os.path.basename(script or module or (words[0] if words else "?")))
 
 
 class Tree:

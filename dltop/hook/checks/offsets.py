@@ -19,7 +19,7 @@ from types import FunctionType
 from dltop.hook.checks.holdings import Held, module_of
 from dltop.hook.core import watchdog
 from dltop.record.documents import MovedFile
-from dltop.record.names import MAX_NAME, without_secrets
+from dltop.record.names import MAX_NAME
 
 DESCRIPTORS_LISTED, FILES_WATCHED, FILES_KEPT = 256, 48, 3
 FIRST_OWN_DESCRIPTOR = 3
@@ -107,6 +107,6 @@ class Offsets:
         return [file._replace(fetches=self._looks) for file in most]
 
     def _first_seen(self, number: int) -> MovedFile:
-        held, path = self._held.get(number), without_secrets(os.readlink(f"/proc/self/fd/{number}"))[-MAX_NAME:]
+        held, path = self._held.get(number), os.readlink(f"/proc/self/fd/{number}")[-MAX_NAME:]
         holder = held and held.path[-MAX_NAME:]
         return MovedFile(path, holder, bool(held and held.among_many), in_first=self._looks == 1)

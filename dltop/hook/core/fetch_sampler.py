@@ -97,7 +97,7 @@ class FetchSampler:
         # One sample may read several files, so this looks again, but ever more rarely.
         self._looks = self._looks + 1 if words[FETCH.file_mark] == mark else 1
         if self._looks.bit_count() == 1 or not self._looks % 64:
-            room[:] = (variables.file_in(frames) or "").encode(errors="replace")[-len(room) :].ljust(len(room), b"\0")
+            self._lane.write_text("file", variables.file_in(frames) or "")
             words[FETCH.file_mark] = mark
         if file := bytes(room).rstrip(b"\0").decode(errors="replace"):
             index = sample if words[FETCH.sample_kind] == SampleKind.INDEX and sample != UNKNOWN else None

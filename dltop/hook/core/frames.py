@@ -13,7 +13,7 @@ from types import FrameType
 from dltop.gc_gate import thread_ident
 from dltop.hook.core.ticking import SECOND
 from dltop.record.documents import Incident, SavedFrame, SavedStacks, SavedThread
-from dltop.record.names import without_secrets
+from dltop.record.gate import masked_text
 from dltop.record.stillness import at_prompt, in_model
 from dltop.record.writer import Region
 
@@ -105,8 +105,8 @@ class StackSaver:
 
 
 def shortened(message: str) -> str:
-    """An error may quote a signed URL, or a command with a token."""
-    return without_secrets(message.strip()[: 4 * MAX_MESSAGE])[:MAX_MESSAGE]
+    """Masked before it is cut, since half of a URL or a token does not show what it is."""
+    return masked_text("message", message.strip())[:MAX_MESSAGE]
 
 
 def with_error(incident: Incident, error: BaseException) -> Incident:

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import ParamSpec, TypeVar
 
 from dltop.debug_log import log
+from dltop.record.gate import masked_text
 
 
 class Switch:
@@ -56,7 +57,7 @@ def stand_down(error: Exception) -> None:
     if raised_by_signal_handler(error.__traceback__):
         raise error
     process.on = False
-    reason = f"{type(error).__name__}: {error}"
+    reason = masked_text("fault", f"{type(error).__name__}: {error}")
     log("".join(traceback.format_exception(error)))
     if process.on_fault:
         with suppress(Exception):

@@ -68,11 +68,11 @@ def save_key(region: Region, batch_keys: Callable[[], Sequence[object]]) -> None
     The fetcher may move on meanwhile. The keys are asked for after the state is read, so that the mark of a
     wrong text is always an old one, which readers ignore.
     """
-    words, room = region.words, region.spans["key"]
+    words = region.words
     state, place = words[STATE], words[SAMPLE]
     mark, keys = (state >> PHASE_BITS) + place, batch_keys()
     if state & PHASE_MASK == FETCHING and 0 <= place < len(keys) and words[FETCH.key_mark] != mark:
-        room[:] = samples.key_text(keys[place]).encode(errors="replace")[: len(room)].ljust(len(room), b"\0")
+        region.write_text("key", samples.key_text(keys[place]))
         words[FETCH.key_mark] = mark
 
 

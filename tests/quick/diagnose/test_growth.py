@@ -8,6 +8,7 @@ from snapshots import GIB, MIB, judged, loader, rank
 
 from dltop.collect.series import Growth
 from dltop.probes.descriptors import grouped
+from dltop.record.gate import masked_text
 from dltop.snapshot.schema import Descriptors, Failure, Timeline, Trend
 
 FLOWING = Timeline((10,) * 180)
@@ -178,4 +179,5 @@ def test_kept_batches_have_a_finding_of_their_own():
     ],
 )
 def test_what_most_descriptors_are(targets, group):
-    assert next(iter(grouped(["/dev/null", "pipe:[1]", "pipe:[2]", *targets]).values())) == group
+    kind, name, held = next(iter(grouped(["/dev/null", "pipe:[1]", "pipe:[2]", *targets]).values()))
+    assert (kind, masked_text("commonest", name), held) == group

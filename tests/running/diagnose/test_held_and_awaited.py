@@ -74,13 +74,15 @@ def test_the_descriptor_names_the_file_where_no_variable_does(holder, shard):
 
 
 @pytest.mark.parametrize("hooked", [pytest.param(True, marks=slow), False], ids=["hook", "no hook"])
-def test_a_signed_url_keeps_its_secret_unless_locals_are_asked_for(holder, runs, tmp_path, hooked):
+def test_a_signed_url_keeps_its_secret_unless_unmasked_locals_are_asked_for(holder, runs, tmp_path, hooked):
     with socket.create_server(("127.0.0.1", 0)) as server:
         base = f"http://127.0.0.1:{server.getsockname()[1]}"
         child = holder("requests_a_signed_url", base, hooked=hooked)
         with watching(child.pid, 2) as feed:
             assert blocked_on_file(feed)[0].file == f"{base}/77.jpg"
-        plain, with_locals = (dltop("dump", "--pid", child.pid, *flags).stdout for flags in ([], ["--locals"]))
+        plain, with_locals = (
+            dltop("dump", "--pid", child.pid, "--locals", *flags).stdout for flags in ([], ["--unmasked"])
+        )
     assert "worker 1 (" in plain.splitlines()[0]
     assert "77.jpg" in plain.splitlines()[0]
     assert SECRET not in plain
