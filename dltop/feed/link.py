@@ -18,6 +18,7 @@ from dltop.errors import DltopError
 from dltop.feed import logout, merging
 from dltop.feed.transports import VERSION_FLAG, Transport
 from dltop.record.codec import decode
+from dltop.record.gate import masked
 from dltop.snapshot.schema import Host, Snapshot
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ def _parse(kind: type[T], line: bytes) -> T | None:
     with suppress(ValueError, RecursionError):
         value: Any = json.loads(line)
         if isinstance(value, dict) and type(value.get("schema")) is int:
-            return decode(kind, value)
+            return masked(decode(kind, value), but="variables")
     return None
 
 

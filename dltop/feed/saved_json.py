@@ -12,6 +12,7 @@ from typing import Any
 from dltop.errors import DltopError
 from dltop.feed.unpacking import Stream
 from dltop.record.codec import decode
+from dltop.record.gate import masked
 from dltop.snapshot.schema import SCHEMA, Snapshot
 
 MAX_DOCUMENT = 128 << 20
@@ -27,7 +28,7 @@ def snapshot_of(value: dict[str, Any], name: str) -> Snapshot:
     if type(schema) is int and schema > SCHEMA:
         raise DltopError(f"{name} has JSON schema {schema} and this dltop reads {SCHEMA}: upgrade dltop")
     try:
-        snapshot = decode(Snapshot, value)
+        snapshot = masked(decode(Snapshot, value))
     except (ValueError, RecursionError) as error:
         raise DltopError(f"{name} is not a dltop snapshot: {error}") from None
     for field, time in _times(snapshot):
