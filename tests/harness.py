@@ -15,6 +15,7 @@ import psutil
 
 from dltop.collect.job import LiveJob
 from dltop.diagnose.causes import STATE_OF
+from dltop.feed.base import Patience
 from dltop.feed.local import LocalFeed
 
 ROOT = Path(__file__).parent.parent
@@ -148,8 +149,8 @@ def has_ended(process):
         return True
 
 
-def watching(pid, stall_after_s=None):
-    return closing(LocalFeed(LiveJob(pid), stall_after_s))
+def watching(pid, *limits, **named_limits):
+    return closing(LocalFeed(LiveJob(pid), Patience(*limits, **named_limits)))
 
 
 def told(snapshot):
@@ -170,7 +171,7 @@ def diagnosed(feed, code, seconds=60, function=None, also=()):
     Any other alarm since attaching fails at once, unless it is in `also`. A job that is about to be called slow or
     hung really is waiting, so `input-wait`, which names no cause, may come first.
     """
-    allowed = {code, *also, *["input-wait"] * (STATE_OF[code] in ("slow", "hung"))}
+    allowed = {code, *also, *["input-wait"] * (STATE_OF[code] in ("slow", "stalled"))}
 
     def right(snapshot):
         alarms = [episode.finding for episode in snapshot.earlier if episode.finding.state != "healthy"]

@@ -95,9 +95,9 @@ def stand_by(command: Sequence[str], environment: Mapping[str, str], guard: Call
     if bystander:
         bystander.end()
     # The job is reaped last, so that these two can still read how it ended.
-    _await(watcher and watcher.pid, GUARD_WITHIN_S)
+    _await(watcher.pid if watcher else None, GUARD_WITHIN_S)
     _await(keeper, KEEPER_WITHIN_S)
-    _await(bystander and bystander.pid, KEEPER_WITHIN_S)
+    _await(bystander.pid if bystander else None, KEEPER_WITHIN_S)
     job.wait()
     _exit_as(exit_code)
 

@@ -22,6 +22,7 @@ from dltop.feed.base import Scope, paced
 from dltop.feed.replay import ReplayFeed
 from dltop.feed.replay_file import Recorder, Recording
 from dltop.snapshot import units
+from dltop.snapshot.schema import HALTED
 
 TRACE_START = b'{"traceEvents"'
 
@@ -45,7 +46,7 @@ def record(options: Namespace) -> int:
             dumped: Set[object] = set()
             for snapshot in itertools.chain(first, snapshots):
                 recorder.add(snapshot)
-                hangs = {(f.code, f.host, f.pid, f.worker) for f in snapshot.findings if f.state == "hung"}
+                hangs = {(f.code, f.host, f.pid, f.worker) for f in snapshot.findings if f.state in HALTED}
                 if not hangs <= dumped:
                     recorder.add_dump(snapshot.time, feed.dump(Scope()))
                 dumped = hangs

@@ -105,6 +105,7 @@ def _take(wanted: Wanted, native: bool, with_locals: bool) -> tuple[ProcessDump,
                 thread.name or f"thread {thread.thread_id}",
                 with_sources(spied.frames_of(thread.frames)),
                 _locals_of(thread.frames) if with_locals else (),
+                thread.idle,
             )
             for thread in seen.threads
             if not spied.is_hooks_thread(thread.frames)

@@ -67,7 +67,8 @@ def describe(rank: Rank) -> Evidence:
         summary, fix = _at_exit(rank)
         return evidence._replace(summary=summary, fix=fix)
     if rank.pause and (death := rank.pause.dead_child) and not progress.spins(main):
-        summary = f"the training thread waits on another process, and its child {death.pid} {units.exit_cause(death.exit_code)}"
+        cause = units.exit_cause(death.exit_code)
+        summary = f"the training thread waits on another process, and its child {death.pid} {cause}"
         fix = "The job's log may say why it ended. Give the wait a timeout, and check that the child is alive."
         return evidence._replace(
             summary=summary, fix=fix, proof=not rank.pause.live_children and rank.pause.places == 1

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dltop.diagnose.history import remember, with_incidents
 from dltop.errors import DltopError
 from dltop.feed import merging
-from dltop.feed.base import Feed, Scope
+from dltop.feed.base import Feed, Patience, Scope
 from dltop.feed.link import Link, Plan, ask
 from dltop.feed.transports import Transport
 from dltop.record.gate import masked
@@ -25,9 +25,10 @@ DESCRIPTORS_A_HOST = 8
 
 
 class RemoteFeed(Feed):
-    def __init__(self, transports: Sequence[Transport], stall_after_s: float | None, summaries: bool = False) -> None:
+    def __init__(self, transports: Sequence[Transport], patience: Patience, summaries: bool = False) -> None:
         """With `summaries`, only the ranks that are on the screen or to blame have their workers."""
-        self._options = ["--stall-after", str(stall_after_s)] if stall_after_s else []
+        self._options = ["--stall-after", str(patience.stall_after_s)] if patience.stall_after_s else []
+        self._hung_after_s = patience.hung_after_s
         count = len(transports)
         self._asks = summaries and count > FEW_HOSTS
         interval_s = math.ceil(count / HOSTS_A_SECOND) if self._asks else 1
@@ -45,7 +46,7 @@ class RemoteFeed(Feed):
         if all(host.status == "lost" and latest is None for host, latest in heard):
             problems = [f"{host.name}: {host.problem}" for host, _ in heard]
             raise DltopError("; ".join(problems[:3]) + f"; and {len(problems) - 3} more" * (len(problems) > 3))
-        snapshot = merging.together(heard, time.time())
+        snapshot = merging.together(heard, time.time(), self._hung_after_s)
         self._blamed = [(f.host, f.pid) for f in snapshot.findings[:BLAMED_IN_FULL]]
         self._ask()
         awaited = any(r.found is not None and r.running and (r.host, r.pid) in self._blamed for r in snapshot.ranks)

@@ -10,8 +10,8 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
-import dltop
 from dltop.probes import procfs
+from dltop.record.writer import PREAMBLE
 
 LISTENER = 3  # the descriptor that a new keeper finds its socket in
 _CREDENTIALS = struct.Struct("3i")
@@ -27,9 +27,9 @@ class Request(NamedTuple):
 
 
 def _name(served: procfs.Stat) -> str:
-    """A keeper in another cgroup may be killed with another job, and one with other mounts sees other folders."""
+    """A keeper in another cgroup may be killed with another job. Nor will one with other mounts, or layout, do."""
     namespaces = [procfs.link(f"/proc/self/ns/{kind}") for kind in ("pid", "mnt")]
-    setting = ascii((os.geteuid(), namespaces, procfs.read("/proc/self/cgroup"), dltop.__file__, dltop.__version__))
+    setting = ascii((os.geteuid(), namespaces, procfs.read("/proc/self/cgroup"), zlib.crc32(PREAMBLE)))
     return f"\0dltop keeper {zlib.crc32(setting.encode())} {served.pid} {served.started_s}"
 
 

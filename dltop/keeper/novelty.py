@@ -1,4 +1,4 @@
-"""Tells code that gets somewhere from code that goes round. A place is a whole stack, as any number that stands for it."""
+"""Tells code that gets somewhere from code that goes round. A place is a hash of a whole stack."""
 
 from __future__ import annotations
 

@@ -42,6 +42,7 @@ class SpyThread(NamedTuple):
     frames: tuple[SpyFrame, ...]  # innermost first
     variables: int = 0  # a hash of their locals, which shows a change and no secret
     file: str | None = None  # of the sample that it is fetching
+    idle: bool | None = None
 
 
 class Spied(NamedTuple):
@@ -157,7 +158,8 @@ def _thread(thread: dict[str, Any], with_locals: bool) -> SpyThread:
     )
     variables = hash(str([frame.get("locals") for frame in thread["frames"]]))
     file = names.file_among(islice(_fetching_texts(thread["frames"]), MAX_TEXTS))
-    return SpyThread(int(thread["os_thread_id"] or 0), str(thread["thread_name"] or ""), frames, variables, file)
+    name, idle = str(thread["thread_name"] or ""), not thread["active"]
+    return SpyThread(int(thread["os_thread_id"] or 0), name, frames, variables, file, idle)
 
 
 def _shown(frame: dict[str, Any]) -> tuple[str, ...]:

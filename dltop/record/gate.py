@@ -25,10 +25,10 @@ _FIELDS: dict[Rule, str] = {
     masking.source_line: "source",
     masking.sample: "sample_text sample key",
     masking.variable: "variables",
-    masking.own_words: "summary fix notes problem stack_problem commonest verdict caveats",
+    masking.own_words: "summary fix evidence notes problem stack_problem commonest verdict caveats",
     # What dltop or the machine made, and is compared or looked up as it is.
-    str: """host Host.name boot job slurm_job slurm_jobs uuid gpu_uuid gpu_name Gpu.name kernel python torch dltop
-        early later first states Trial.file""",
+    str: """host Host.name boot pid_space job slurm_job slurm_jobs uuid gpu_uuid gpu_name Gpu.name kernel python torch
+        dltop early later first states Trial.file""",
 }
 _RULES = {field: rule for rule, fields in _FIELDS.items() for field in fields.split()}
 

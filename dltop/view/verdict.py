@@ -117,7 +117,8 @@ def _pause(snapshot: Snapshot, rank: Rank) -> str | None:
     shown = working or rank
     if shown not in paused or shown.pause is None:
         return None
-    return f"no {'step' if shown.optimizer_steps else 'batch'} for {units.seconds(shown.pause.for_s)}: the training thread {_doing(shown)}"
+    missing = "step" if shown.optimizer_steps else "batch"
+    return f"no {missing} for {units.seconds(shown.pause.for_s)}: the training thread {_doing(shown)}"
 
 
 def _doing(rank: Rank) -> str:

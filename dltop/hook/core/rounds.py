@@ -67,7 +67,6 @@ class Rounds:
             self._tend(slot, now, last_tick, suspended_ns)
         if not words[HEADER.ended]:
             self._save_samples(slots, threads, now)
-        self.slots.show_overflow()
         if now // TOUCH_EVERY_NS != last_tick // TOUCH_EVERY_NS:
             self.file.touch()
         words[HEADER.rss], anonymous = watchdog.memory()

@@ -110,7 +110,6 @@ class Run:
             if tap := slot.tap():
                 tap.tend()
         self._rounds.finish(time.monotonic_ns())
-        self.slots.show_overflow()
 
     def _record_end(self) -> None:
         header, now = self.file.header, time.monotonic_ns()
