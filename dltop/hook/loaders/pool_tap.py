@@ -178,7 +178,9 @@ class PoolTap(LoopTap[PoolIterator]):
         ]
         task = self._current_task(iterator) if hasattr(iterator, "_rcvd_idx") else None
         for failure in failures:
-            if failure.kind == "error" and failure.task == task and failure.exception == incident.exception:
+            # torch raises a RuntimeError in place of an exception that it cannot make anew.
+            same = failure.exception == incident.exception or f"Caught {failure.exception} " in (incident.message or "")
+            if failure.kind == "error" and failure.task == task and same:
                 return failure
         owed = self.words[LOADER.next_worker]
         if (incident.message or "").startswith("DataLoader timed out") and 0 <= owed < len(lanes):
