@@ -13,11 +13,13 @@ import shlex
 
 # The next job of a queue starts soon after the last, and must not meet the logout that was put off.
 LOOK_EVERY_S, QUIET_LOOKS = 10, 12
+# logind removes this with the user. Login scripts often unset XDG_RUNTIME_DIR, or point it at a shared home.
+FOLDER = "/run/user/$(id -u)/dltop"
 STAY_CONNECTED = "dltop: stay connected"
 
 # A file for each of dltop's logins counts as a job does, since a job may start at any time before that login ends.
 _HOLDER = """
-cd "$XDG_RUNTIME_DIR/dltop" && exec 9>lock && flock -w 2 9 || exit;
+cd "{folder}" && exec 9>lock && flock -w 2 9 || exit;
 slice=/user-$(id -u).slice/;
 needed() {{
     for login in login.*; do
@@ -45,7 +47,7 @@ user=$(id -un);
 settings=$(loginctl show-session; loginctl show-user "$user");
 has() {{ echo "$settings" | grep -Eq "^$1( |$)"; }};
 has RemoveIPC=no || has Linger=yes && exit;
-mkdir -p "$XDG_RUNTIME_DIR/dltop" && cd "$XDG_RUNTIME_DIR/dltop" && true >"login.$PPID" || exit;
+mkdir -p "{folder}" && cd "{folder}" && true >"login.$PPID" || exit;
 killed() {{
     has "KillExcludeUsers=(.* )?$user" && return 1;
     if has "KillOnlyUsers=.+"; then has "KillOnlyUsers=(.* )?$user"; else has KillUserProcesses=yes; fi;
@@ -61,7 +63,9 @@ fi
 
 def _line(script: str) -> str:
     """The user's login shell reads it first, and csh takes neither a newline nor a `!` inside quotes."""
-    filled = script.format(look_every_s=LOOK_EVERY_S, quiet_looks=QUIET_LOOKS, stay_connected=STAY_CONNECTED)
+    filled = script.format(
+        folder=FOLDER, look_every_s=LOOK_EVERY_S, quiet_looks=QUIET_LOOKS, stay_connected=STAY_CONNECTED
+    )
     return " ".join(filled.split())
 
 

@@ -38,7 +38,7 @@ class Host:
 
     def set_up(self, settings=DEFAULTS, session="7", before=":"):
         self.write("loginctl", f"printf '{settings}'")
-        login = shlex.join([*AS_USER, "env", f"XDG_SESSION_ID={session}", f"XDG_RUNTIME_DIR={self.place}", "sh"])
+        login = shlex.join([*AS_USER, "env", f"XDG_SESSION_ID={session}", "sh"])
         enter = f"echo $$ > {self.scope}/cgroup.procs"
         self.write("ssh", f'{before}; for command; do :; done; {enter}; cd /; exec setsid -w {login} -c "$command"')
 
@@ -81,6 +81,7 @@ def host(monkeypatch):
     monkeypatch.setattr(logout, "QUIET_LOOKS", 3)
     with tempfile.TemporaryDirectory() as place:  # the user cannot reach pytest's folders
         os.chown(place, UID, UID)
+        monkeypatch.setattr(logout, "FOLDER", f"{place}/dltop")
         monkeypatch.setenv("PATH", f"{place}:{os.environ['PATH']}")
         yield (host := Host(Path(place), cgroups))
         until(lambda: not (left := host.session()) or run(["kill", "-KILL", *left], status=None) is None)
