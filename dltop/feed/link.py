@@ -25,6 +25,7 @@ MAX_LINE_BYTES = 16 << 20
 SILENT_AFTER_S = 5.0  # beyond the interval
 STEADY_AFTER_S = 60.0  # a stream that breaks sooner has not got over its trouble
 COMMAND_TIMEOUT_S = 90
+LOGIN_S = 12.0  # by then ssh has given up connecting, or the login has had time to leave its holder
 # All hosts together get this share of a core for decoding. Beyond that, lines are skipped, for so long at most.
 DECODING_SHARE, LONGEST_SKIP_S = 0.15, 10.0
 OTHER_VERSION = (
@@ -53,24 +54,23 @@ class _Call:
 
     def __init__(self, transport: Transport, arguments: Sequence[str], errors: IO[bytes]) -> None:
         self._transport, self._errors = transport, errors
-        self.child = transport.start(arguments, errors)
-        self._may_end, self._unwanted = not transport.logs_in, False
+        self.child, self.began = transport.start(arguments, errors), time.monotonic()
+        self.may_end, self._unwanted = not transport.logs_in, False
 
     def lines(self) -> Iterator[bytes]:
         while self.child.stdout and (line := self.child.stdout.readline(MAX_LINE_BYTES)):
             if line == f"{logout.STAY_CONNECTED}\n".encode():
                 self._transport.stay_connected()
-            self._may_end = self._may_end or line.startswith(b'{"schema"')
-            if self._unwanted and self._may_end:
+            self.may_end = self.may_end or line.startswith(b'{"schema"')
+            if self._unwanted and self.may_end:
                 self.end()
                 return
             yield line
 
     def hang_up(self) -> None:
-        """A login that is cut short could end before it has a holder. So one that has yet to answer is ended when it
-        does, or by the closed pipes if dltop has exited by then."""
+        """A login that is cut short could end before it has a holder, so it is ended only once it has answered."""
         self._unwanted = True
-        if self._may_end:
+        if self.may_end:
             self.end()
 
     def end(self) -> None:
@@ -86,7 +86,7 @@ class _Call:
 
 def ask(transport: Transport, kind: type[T], arguments: Sequence[str]) -> T:
     with tempfile.TemporaryFile() as errors:
-        call, began = _Call(transport, arguments, errors), time.monotonic()
+        call = _Call(transport, arguments, errors)
         timeout = threading.Timer(COMMAND_TIMEOUT_S, call.end)
         timeout.daemon = True
         timeout.start()
@@ -97,7 +97,7 @@ def ask(transport: Transport, kind: type[T], arguments: Sequence[str]) -> T:
         timeout.cancel()
         if answers:
             return answers[0]
-        if time.monotonic() - began >= COMMAND_TIMEOUT_S:
+        if time.monotonic() - call.began >= COMMAND_TIMEOUT_S:
             raise DltopError(f"{transport.host} did not answer within {COMMAND_TIMEOUT_S} s")
         raise DltopError(f"{transport.host}: {call.problem() or 'no answer'}")
 
@@ -136,6 +136,10 @@ class Link:
             self._call.hang_up()
 
     def wait(self, until: float) -> None:
+        """After `hang_up`. A login that is under way gets longer."""
+        if (call := self._call) and not call.may_end:
+            self._thread.join(max(0.0, call.began + LOGIN_S - time.monotonic()))
+            call.end()
         self._thread.join(max(0.0, until - time.monotonic()))
 
     def _keep_up(self) -> None:

@@ -8,7 +8,7 @@ from snapshots import judged, rank
 
 from dltop.cli import watching
 from dltop.export.data import json_line
-from dltop.feed import base
+from dltop.feed import base, link
 
 SSH = """#!/bin/sh
 while [ "$1" != -- ]; do shift; done
@@ -17,7 +17,7 @@ case $2 in
     sound|crashed) while cat $2; do sleep 0.2; done;;
     ended) cat ended;;
     refusing) echo "ssh: connect to host refusing port 22: Connection refused" >&2; exit 255;;
-    mute) exec cat;;
+    mute) exec sleep 600;;
     dropped) mkdir tried && cat sound; exit 255;;
     flaky) mkdir tried && cat sound || cat ended;;
 esac
@@ -37,6 +37,7 @@ def ssh(tmp_path, monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(watching, "UNHEARD_FOR_S", {"lost": 2, "connecting": 2})
+    monkeypatch.setattr(link, "LOGIN_S", 0)
     monkeypatch.setattr(base, "SETTLE_UNHOOKED_S", 2)
 
 
