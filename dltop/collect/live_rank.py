@@ -18,9 +18,9 @@ from dltop.collect.processes.orphans import Orphans
 from dltop.collect.processes.resources import Machine, Resources
 from dltop.collect.processes.vitals import LOOK_CLOSER_S
 from dltop.collect.runfile.rank import RecordedRank
-from dltop.collect.series import Rate
 from dltop.collect.stacks.hot_lines import Profiler, Target
 from dltop.collect.unhooked import UnhookedLoader
+from dltop.measure.series import Rate
 from dltop.probes import procfs, waiting
 from dltop.probes.exit_code import ExitWatch
 from dltop.record import folder

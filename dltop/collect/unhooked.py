@@ -6,10 +6,10 @@ from dltop.collect.probing import Probes
 from dltop.collect.processes.awaited_file import with_awaited_file
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.vitals import LOOK_CLOSER_S, Vitals
-from dltop.collect.series import Growth
 from dltop.collect.stacks import spied
 from dltop.collect.stacks.hot_lines import Profiler
 from dltop.collect.stacks.spied import Doing
+from dltop.measure.series import Growth
 from dltop.probes.procfs import Stat
 from dltop.snapshot import frames
 from dltop.snapshot.schema import Failure, Frame, Loader, Settings, ThreadStack, WholeRun, Worker

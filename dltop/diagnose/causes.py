@@ -10,7 +10,6 @@ from dltop.diagnose import (
     crashes,
     deadlocks,
     descriptors,
-    estimates,
     hangs,
     lockstep,
     memory,
@@ -37,12 +36,9 @@ class Cause(NamedTuple):
     of_job: Callable[[Sequence[Rank], Sequence[Finding]], Evidence | None] | None = None
     when: Callable[[Rank, Loader], bool] = lambda rank, loader: True  # which loaders to ask about
     unless: Callable[[Rank], object] = lambda rank: False  # something else that explains the same evidence
-    estimate: Callable[[Rank, Loader], Evidence | None] | None = None  # its rule for a starved loader without the hook
     warning: bool = False  # about the data. It is given whatever the job's state, and leaves that as it is
 
     def in_loader(self, rank: Rank, loader: Loader) -> Evidence | None:
-        if self.estimate and loader.estimated:
-            return self.estimate(rank, loader) if is_starved(rank, loader) else None
         return self.of_loader(rank, loader) if self.of_loader and self.when(rank, loader) else None
 
     def finding(self, evidence: Evidence, rank: Rank, loader: Loader | None = None) -> Finding:
@@ -78,18 +74,11 @@ CAUSES = (
     Cause("slow-sample", "slow", slowness.slow_sample, when=has_batch_times),
     Cause("thread-oversubscription", "slow", cores.thread_oversubscription, when=has_process_figures),
     Cause("slow-handoff", "slow", slowness.slow_handoff, when=has_process_figures),
-    Cause("slow-collate", "slow", slowness.slow_collate, when=has_process_figures, estimate=estimates.slow_collate),
+    Cause("slow-collate", "slow", slowness.slow_collate, when=has_process_figures),
     Cause("slow-storage", "slow", slowness.slow_storage, when=has_process_figures, unless=is_swapping),
     Cause("cpu-restricted", "slow", cores.cpu_restricted, when=has_process_figures),
-    Cause("cpu-saturated", "slow", cores.cpu_saturated, when=has_process_figures, estimate=estimates.cpu_saturated),
-    Cause(
-        "too-few-workers",
-        "slow",
-        slowness.too_few_workers,
-        when=has_process_figures,
-        unless=is_swapping,
-        estimate=estimates.too_few_workers,
-    ),
+    Cause("cpu-saturated", "slow", cores.cpu_saturated, when=has_process_figures),
+    Cause("too-few-workers", "slow", slowness.too_few_workers, when=has_process_figures, unless=is_swapping),
     Cause("input-wait", "slow", slowness.input_wait, when=is_starved, unless=is_swapping),
     Cause("gil-contention", "slow", of_rank=step.gil_contention),
     Cause("gc-pauses", "slow", of_rank=step.gc_pauses),

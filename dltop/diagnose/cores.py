@@ -76,7 +76,10 @@ def demand(loader: Loader) -> float:
 
 
 def computes(rank: Rank, loader: Loader) -> bool:
-    return demand(loader) >= (CROWDED_CPU_BOUND_SHARE if is_crowded(rank) else CPU_BOUND_SHARE)
+    unseen = rank.main.runnable_fraction if loader.estimated and not loader.workers else None
+    return (demand(loader) if unseen is None else unseen) >= (
+        CROWDED_CPU_BOUND_SHARE if is_crowded(rank) else CPU_BOUND_SHARE
+    )
 
 
 def own_costs_ms(loader: Loader) -> tuple[float, float]:

@@ -1,18 +1,20 @@
-"""The slow spells and hangs of a whole run, watched or not, from the periods that the hook kept."""
+"""The slow spells and hangs of a whole run, watched or not, from the periods that the keeper kept."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from dltop.diagnose import causes, deadlocks, past_causes, progress, slow_spells, stalls
+from dltop.diagnose import causes, deadlocks, progress, slow_spells, stalls, stuck
 from dltop.diagnose.evidence import Evidence
-from dltop.diagnose.slowness import OBSERVED_ENOUGH_S
-from dltop.diagnose.verdict import in_time
+from dltop.diagnose.verdict import in_time, why_it_is_slow
+from dltop.measure import past
+from dltop.measure.step import Steps
 from dltop.snapshot import units
 from dltop.snapshot.schema import HALTED, STATES, Finding, PastFinding, Rank, Snapshot, Standstill
 
-KEPT = 20
-# The hook writes once a second in a hang, so one that ended in death lasted a little longer than is on record.
+KEPT, PERIODS_JUDGED = 20, 15
+# The keeper writes once a second in a hang, so one that ended in death lasted a little longer than is on record.
 UNRECORDED_S = 1.5
 LAST_PERIOD_S = 5.0  # otherwise, this much of a run's end may be missing
 SAME_OVERLAP = 0.5
@@ -27,7 +29,7 @@ def _is_a_stall(rank: Rank, still: Standstill) -> bool:
     """By the shortest limits that a viewer could have applied, so that a report forgets none that it named."""
     last = reaches_the_end(rank, still.began_at + still.seconds) and rank.status != "finished"
     if still.loader is None:
-        spins = (still.cpu_fraction or 0) >= stalls.SPINNING_SHARE and rank.world_size == 1
+        spins = still.helped or ((still.cpu_fraction or 0) >= stalls.SPINNING_SHARE and rank.world_size == 1)
         limit_s = max(progress.BURNING_S if spins else progress.BLOCKED_S, stalls.HISTORY_FACTOR * (still.usual_s or 0))
     elif still.usual_s is None:
         limit_s = stalls.FIRST_BUSY_S
@@ -46,15 +48,15 @@ def _proven_at_the_end(rank: Rank) -> list[PastFinding]:
     ]
 
 
-def _finding(rank: Rank, named: past_causes.Named) -> Finding:
-    return _CAUSES[named[0]].finding(named[1], rank)
-
-
 def _hang(rank: Rank, still: Standstill) -> PastFinding:
-    finding = _finding(rank, past_causes.of_hang(rank, still))
-    if still.in_collective and still.loader is None and rank.world_size > 1:
-        finding = finding._replace(rank=None)  # it only waited for the others
-    return PastFinding(still.began_at, still.began_at + still.seconds, finding, still.seconds)
+    then = past.in_standstill(rank, still)
+    if still.loader is None:
+        code = "main-spinning" if progress.spins(then.main) else "main-stalled"
+        finding = _CAUSES[code].finding(stuck.describe(then), then)
+        finding = finding._replace(rank=None) if still.in_collective and rank.world_size > 1 else finding  # it waited
+    else:
+        (finding,) = causes.in_loaders("stalled", stalls.all_stalled(then))
+    return PastFinding(still.began_at, still.began_at + still.seconds, finding._replace(for_s=None), still.seconds)
 
 
 def _silence(rank: Rank) -> list[PastFinding]:
@@ -63,14 +65,20 @@ def _silence(rank: Rank) -> list[PastFinding]:
     summary = (
         f"no Python code ran for {units.seconds(rank.silent_s)}: one call held the GIL, or the process was stopped"
     )
-    finding = _finding(rank, ("main-stalled", Evidence(summary, "Next time, `dltop run --guard` logs its stack.")))
+    finding = _CAUSES["main-stalled"].finding(Evidence(summary, "Next time, `dltop run --guard` logs its stack."), rank)
     return [PastFinding(rank.last_seen_at, rank.last_seen_at + rank.silent_s, finding, rank.silent_s)]
 
 
-def _closer_cause(rank: Rank, finding: Finding) -> Finding:
-    """An ended run still has its last batches one by one, so the rules for a live job can judge its last spell."""
-    judged = causes.in_loaders("slow", rank._replace(observed_s=OBSERVED_ENOUGH_S))
-    return next((f for f in judged if f.loader == finding.loader and f.code != "input-wait"), finding)
+def _cause_of(rank: Rank, spell: slow_spells.Spell, steps: Steps) -> Finding | None:
+    """What a viewer would have said for most of the loss, as it would have said it in the middle of that."""
+    said: dict[str, list[tuple[slow_spells.Loss, Finding]]] = defaultdict(list)
+    for loss in sorted(spell, key=lambda loss: -loss.share * loss.seconds)[:PERIODS_JUDGED]:
+        for finding in why_it_is_slow(past.in_period(rank, loss.period, steps))[:1]:
+            said[finding.code].append((loss, finding))
+    if not said:
+        return None
+    commonest = max(said.values(), key=lambda pairs: slow_spells.lost_s(loss for loss, _ in pairs))
+    return sorted(commonest, key=lambda pair: pair[0].share)[len(commonest) // 2][1]
 
 
 def of_rank(rank: Rank) -> list[PastFinding]:
@@ -81,18 +89,16 @@ def of_rank(rank: Rank) -> list[PastFinding]:
     for incident in [*(_hang(rank, still) for still in reversed(hangs)), *_silence(rank)]:
         found += [incident] * all(overlap_s(incident, known) <= 0 for known in found)
     unfinished = [still for still in longest.values() if reaches_the_end(rank, still.began_at + still.seconds)]
-    losses = slow_spells.losses(rank, list({*hangs, *unfinished}))
-    spells = slow_spells.spells(rank, losses)
-    for spell in spells:
-        inside = {id(loss) for each in spells if each is spell or not _holds(each, spell) for loss in each}
-        usual = [loss for loss in losses if id(loss) not in inside and not loss.period.standstill]
+    steps = Steps(rank.history)
+    for spell in slow_spells.spells(rank, slow_spells.losses(rank, list({*hangs, *unfinished}), steps)):
         first_at, last_at, lost_s = spell[0].period.began_at, spell[-1].period.ended_at, slow_spells.lost_s(spell)
         at_the_end = not rank.running and reaches_the_end(rank, last_at)
         # The replay's advice is about the last batches.
         subject = rank if at_the_end else rank._replace(loaders=tuple(x._replace(advice=None) for x in rank.loaders))
-        finding = _finding(rank, past_causes.of_spell(subject, spell, usual))
+        if (finding := _cause_of(subject, spell, steps)) is None:
+            continue
         if at_the_end:
-            finding, unrecorded_s = _closer_cause(rank, finding), min(LAST_PERIOD_S, rank.last_seen_at - last_at)
+            unrecorded_s = min(LAST_PERIOD_S, rank.last_seen_at - last_at)
             last_at, lost_s = last_at + max(0.0, unrecorded_s), lost_s + max(0.0, unrecorded_s) * spell[-1].share
         found.append(PastFinding(first_at, last_at, finding, lost_s))
     if not rank.running and rank.history and rank.run_ledger:
@@ -101,10 +107,6 @@ def of_rank(rank: Rank) -> list[PastFinding]:
             lost_s = min(lost_s, (rank.step.pause_share or 0) * rank.run_ledger.seconds)
             found.append(PastFinding(rank.history[0].began_at, rank.history[-1].ended_at, advice, lost_s))
     return found
-
-
-def _holds(spell: slow_spells.Spell, worse: slow_spells.Spell) -> bool:
-    return spell[0].period.began_at <= worse[0].period.began_at <= spell[-1].period.began_at
 
 
 def trouble_of(incident: PastFinding) -> str:

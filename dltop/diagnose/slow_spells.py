@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from dltop.diagnose import step
 from dltop.diagnose.starvation import MIN_WINDOW_S, STARVED_SHARE
+from dltop.measure import past
+from dltop.measure.step import FEW_BATCHES, Steps, quantile, step_ms
 from dltop.snapshot.schema import Period, Rank, Standstill
 
 Kind = Literal["input", "gc", "gil", "step"]
@@ -18,14 +19,12 @@ LINGERING_SHARE = 0.6 * STARVED_SHARE
 # A job that is always slow can have a spell too: one that is this much slower than its better times.
 WORSE_FACTOR, BETTER_SHARE, BETTER_FOR_S = 1.5, 0.25, 30.0
 THROUGHOUT_SHARE = 0.7
-QUICK_SHARE, FEW_BATCHES, NO_STEP_MS = 0.1, 4, 1.0
 
 
 class Loss(NamedTuple):
     period: Period
     kind: Kind
     share: float  # of the period
-    quick_ms: float | None = None  # the step when the run was quick
 
     @property
     def seconds(self) -> float:
@@ -43,26 +42,17 @@ def lost_s(losses: Iterable[Loss]) -> float:
     return sum(loss.share * loss.seconds for loss in losses)
 
 
-def step_ms(period: Period) -> float | None:
-    """For each batch. One long call between two batches is not the step."""
-    ledger = period.ledger
-    share = ledger.step - max(0.0, period.overrun - ledger.pause - ledger.gc - ledger.ranks)
-    ms = share * ledger.seconds * 1000 / period.batches if period.batches >= FEW_BATCHES else 0
-    return ms if ms >= NO_STEP_MS else None
-
-
-def _quantile(weighted: Iterable[tuple[float, float]], share: float) -> float | None:
-    ordered = sorted(weighted)
-    enough = share * sum(weight for _, weight in ordered)
-    reached = accumulate(weight for _, weight in ordered)
-    return next((value for (value, _), so_far in zip(ordered, reached, strict=True) if so_far >= enough), None)
-
-
-def _grown_share(period: Period, ms: float, quick_ms: float) -> float:
-    crowded_ms = period.core_wait * period.ledger.seconds * 1000 / period.batches
-    slowed = ms - crowded_ms >= step.SLOWED_FACTOR * quick_ms or ms >= step.CROWDED_FACTOR * quick_ms
-    grown_ms = ms - quick_ms if slowed and ms - quick_ms >= step.SLOWED_MS else 0
-    return grown_ms * period.batches / 1000 / period.ledger.seconds
+def _grown_share(rank: Rank, period: Period, steps: Steps) -> float:
+    ms = step_ms(period)
+    if not ms or not steps.quickest_ms or ms < step.SLOWED_FACTOR * steps.quickest_ms:  # spares most periods the rule
+        return 0.0
+    then = past.in_period(rank, period, steps)
+    slowed = step.step_slowed(then) and not step.has_another_cause(then)
+    return (
+        (ms - then.step.earlier_ms) * period.batches / 1000 / period.ledger.seconds
+        if slowed and then.step.earlier_ms
+        else 0.0
+    )
 
 
 def _input_share(period: Period, hangs: Sequence[Standstill], validation_counts: bool) -> float:
@@ -77,27 +67,21 @@ def _input_share(period: Period, hangs: Sequence[Standstill], validation_counts:
     return max(0.0, training) + period.validation_input * validation_counts
 
 
-def losses(rank: Rank, hangs: Sequence[Standstill]) -> list[Loss]:
+def losses(rank: Rank, hangs: Sequence[Standstill], steps: Steps) -> list[Loss]:
     """The largest loss of each period."""
     history = [period for period in rank.history if period.ledger.seconds > 0]
     total_s = sum(period.ledger.seconds for period in history)
     validation_counts = sum(p.validation_input * p.ledger.seconds for p in history) >= STARVED_SHARE * total_s
-    steps = [step_ms(period) for period in history]
-    quick_ms = _quantile(((ms, p.ledger.seconds) for p, ms in zip(history, steps, strict=True) if ms), QUICK_SHARE)
-    found, quick_for_s = [], 0.0
-    for period, ms in zip(history, steps, strict=True):
+    found = []
+    for period in history:
         shares: dict[Kind, float] = {
             "input": _input_share(period, hangs, validation_counts),
             "gc": period.ledger.gc,
             "gil": period.contention.share if period.contention else 0.0,
+            "step": _grown_share(rank, period, steps),
         }
-        if ms and quick_ms:
-            # A job that begins slowly, as while it compiles, has not slowed down.
-            explained = quick_for_s < MIN_WINDOW_S or shares["gil"] >= step.COSTLY_SHARE / 2
-            shares["step"] = 0.0 if explained else _grown_share(period, ms, quick_ms)
-            quick_for_s += period.ledger.seconds * (ms < WORSE_FACTOR * quick_ms)
         kind = max(shares, key=shares.__getitem__)
-        found.append(Loss(period, kind, shares[kind], quick_ms))
+        found.append(Loss(period, kind, shares[kind]))
     return found
 
 
@@ -138,7 +122,7 @@ def _is_long_enough(spell: Spell) -> bool:
 
 
 def _with_worse_ones_apart(spell: Spell) -> list[Spell]:
-    better = _quantile(((loss.share, loss.seconds) for loss in spell), BETTER_SHARE) or 0.0
+    better = quantile(((loss.share, loss.seconds) for loss in spell), BETTER_SHARE) or 0.0
     worse = list(filter(_is_long_enough, _above(1 - (1 - better) / WORSE_FACTOR, spell)))
     taken = {id(loss) for each in worse for loss in each}
     rest = [loss for loss in spell if id(loss) not in taken]

@@ -17,6 +17,7 @@ from dltop.diagnose.starvation import (
     slow,
     working,
 )
+from dltop.record.stages import COLLATE
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank
 
@@ -67,7 +68,9 @@ def slow_sampler(rank: Rank, loader: Loader) -> Evidence | None:
 
 
 def slow_handoff(rank: Rank, loader: Loader) -> Evidence | None:
-    stages, rate = loader.stage_ms, loader.batches_per_s or 0
+    stages, rate = loader.stage_ms, loader.batches_per_s
+    if rate is None or stages.receive is None:
+        return None
     work_ms, own_ms, send_ms = sum(cores.own_costs_ms(loader)), handoff.serial_ms(loader), handoff.send_ms(loader)
     # By the clock, receiving includes waits for a core, and for the GIL of a worker that computes.
     serial_ms = (stages.receive or 0) + (stages.pin or 0)
@@ -141,11 +144,15 @@ def slow_sample(rank: Rank, loader: Loader) -> Evidence | None:
 
 def slow_collate(rank: Rank, loader: Loader) -> Evidence | None:
     fetch_ms, collate_ms = cores.own_costs_ms(loader)
-    if loader.stage_ms.fetch is None or collate_ms <= fetch_ms or not fetch_bound(loader):
+    if loader.stage_ms.fetch is None:  # then the samples of its stages must tell
+        because, top = "", next(iter(loader.fetch_stages), None)
+        dominates = top is not None and top.name == COLLATE and top.share > MOST
+    else:
+        collating, fetching = units.milliseconds(collate_ms), units.milliseconds(fetch_ms)
+        because = f"collate_fn takes {collating} a batch, against {fetching} to fetch it"
+        dominates = collate_ms > fetch_ms
+    if not dominates or not fetch_bound(loader):
         return None
-    because = (
-        f"collate_fn takes {units.milliseconds(collate_ms)} a batch, against {units.milliseconds(fetch_ms)} to fetch it"
-    )
     fix = (
         f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one preallocated tensor, with no Python loop over elements."
     )
@@ -164,14 +171,16 @@ def slow_storage(rank: Rank, loader: Loader) -> Evidence | None:
 def too_few_workers(rank: Rank, loader: Loader) -> Evidence | None:
     stages, count = loader.stage_ms, len(loader.workers)
     free = cores.free_at_most(rank)
-    if not fetch_bound(loader) or stages.fetch is None or free is None or limits.discards(loader):
+    if not fetch_bound(loader) or free is None or limits.discards(loader):
         return None
     if count:
         verb = "fetches" if count == 1 else "fetch"
         because = f"{units.plural(count, 'worker')} {verb} {units.percent(busy_share(loader))} of the time"
     else:
         because = "num_workers=0, so the loop itself loads each batch"
-    because += f" ({units.milliseconds(stages.fetch + (stages.collate or 0))} a batch), "
+    because += (
+        ", " if stages.fetch is None else f" ({units.milliseconds(stages.fetch + (stages.collate or 0))} a batch), "
+    )
     if rank.cpu.free is None:
         because += f"and this rank uses {units.number(rank.cpu.used)} of {rank.cpu.usable:g} cores"
     else:
@@ -184,6 +193,8 @@ def too_few_workers(rank: Rank, loader: Loader) -> Evidence | None:
 def _more_workers(rank: Rank, loader: Loader, free: float) -> str:
     count, shards, computes = len(loader.workers), limits.shards(loader), cores.computes(rank, loader)
     otherwise = f"make {hot_code(rank, 'fetching')} cheaper" if computes else "fetch a batch's samples concurrently"
+    if loader.stage_ms.fetch is None:
+        return f"Raise num_workers, for a stream only up to its shards, or {otherwise}. The hook would tell how far."
     if shards and count >= shards:
         return f"The stream has only {units.plural(shards, 'shard')}: split it into more, then raise num_workers."
     lengths = [epoch.batches for epoch in loader.epoch_counts if epoch.ended]
@@ -217,8 +228,15 @@ def input_wait(rank: Rank, loader: Loader) -> Evidence:
         return slow(rank, loader, because, "Speed the source up, or run more of it in parallel.")
     if discarding := limits.discards(loader):
         return Evidence(f"the loop only waits for input: {discarding}", limits.SKIP_WITHOUT_LOADING)
-    if rank.observed_s < OBSERVED_ENOUGH_S or fetch_bound(loader):
+    if rank.observed_s < OBSERVED_ENOUGH_S:
         return slow(rank, loader, "", "Looking for the cause.")
+    if fetch_bound(loader):
+        return slow(
+            rank,
+            loader,
+            "",
+            f"Make {hot_code(rank, 'fetching')} quicker. Whether more workers would help is not known.",
+        )
     because = f"the workers fetch only {units.percent(busy_share(loader))} of the time"
     if cores.is_crowded(rank):
         fix = promises.predicted(loader) or "Stop the other processes, or give the job cores of its own."
@@ -228,9 +246,11 @@ def input_wait(rank: Rank, loader: Loader) -> Evidence:
 
 
 def _in_unusual_wait(loader: Loader) -> bool:
+    if loader.wait_ms.p99 is None:
+        return False
     current_s = (loader.for_s or 0) if loader.waiting else 0
     total_s = (loader.wait_fraction or 0) * (loader.window_s or 0)
-    return current_s > MOST * total_s and current_s * 1000 > UNUSUAL_WAIT_FACTOR * (loader.wait_ms.p99 or 0)
+    return current_s > MOST * total_s and current_s * 1000 > UNUSUAL_WAIT_FACTOR * loader.wait_ms.p99
 
 
 # When each of the rules above is worth trying. Every one of these implies the one before it.
@@ -246,7 +266,7 @@ def is_starved(rank: Rank, loader: Loader) -> bool:
 
 
 def has_batch_times(rank: Rank, loader: Loader) -> bool:
-    opaque = loader.estimated or loader.settings.kind == "watched" or _in_unusual_wait(loader)
+    opaque = loader.settings.kind == "watched" or _in_unusual_wait(loader)
     return is_starved(rank, loader) and not opaque
 
 

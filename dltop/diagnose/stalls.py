@@ -41,6 +41,15 @@ def marked(snapshot: Snapshot, override_s: float | None = None) -> Snapshot:
     return snapshot._replace(ranks=tuple(map(of_rank, snapshot.ranks)))
 
 
+def all_stalled(rank: Rank) -> Rank:
+    """For the fetcher of a past standstill, which has been found long enough already."""
+    loaders = (
+        x._replace(workers=tuple(map(_stalled, x.workers)), inline=x.inline and _stalled(x.inline))
+        for x in rank.loaders
+    )
+    return rank._replace(loaders=tuple(loaders))
+
+
 def suspects(snapshot: Snapshot) -> list[int]:
     """The stalled processes whose stacks are worth reading."""
     stalled = ([w.pid for w in x.fetchers if w.stalled and w.pid] for rank in snapshot.ranks for x in rank.loaders)
@@ -96,6 +105,10 @@ def _judged(worker: Worker, loader: Loader, past: Sequence[Standstill], override
         limit_s = usual_limit_s * (READING_PATIENCE if reading else 1)
     if worker.for_s < limit_s or (worker.runnable_fraction is None and not lifeless):
         return worker
+    return _stalled(worker)
+
+
+def _stalled(worker: Worker) -> Worker:
     # A thread pool may burn the CPU while the fetching thread waits for it.
     # A worker that waits for a child is blocked, however busy the child is.
     own_percent = (worker.cpu_percent or 0) - sum(child.cpu_percent or 0 for child in worker.children)

@@ -61,7 +61,9 @@ def busy_share(loader: Loader) -> float:
 
 
 def fetch_bound(loader: Loader) -> bool:
-    return loader.inline is not None or (not loader.estimated and busy_share(loader) >= BUSY_WORKERS)
+    """Without the hook, the training thread shows as a fetcher only while it fetches."""
+    inline = loader.inline is not None or (loader.estimated and not loader.workers and bool(loader.fetch_stages))
+    return inline or busy_share(loader) >= BUSY_WORKERS
 
 
 def cpu_demand(loader: Loader) -> float | None:

@@ -33,11 +33,11 @@ def _troubles_of(rank: Rank) -> list[Finding]:
     if rank.main.state == "stopped":
         return in_rank("stalled", rank)
     urgent = in_loaders("crashed", rank) or in_loaders("stalled", rank) or in_rank("stalled", rank)
-    trouble = (urgent or _why_it_is_slow(rank)) + leaks
+    trouble = (urgent or why_it_is_slow(rank)) + leaks
     return trouble + growing if trouble else advice
 
 
-def _why_it_is_slow(rank: Rank) -> list[Finding]:
+def why_it_is_slow(rank: Rank) -> list[Finding]:
     """The largest loss comes first."""
     of_input, of_step, ledger, rival = (
         in_loaders("slow", rank),

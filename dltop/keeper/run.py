@@ -9,11 +9,14 @@ import socket
 import struct
 import threading
 import time
+import traceback
 from contextlib import closing, suppress
 
 from dltop.debug_log import log
 from dltop.keeper.address import Request
+from dltop.keeper.history import History
 from dltop.keeper.recorded_work import RecordedWork
+from dltop.keeper.work import Work
 from dltop.probes import procfs
 from dltop.probes.exit_code import ExitWatch
 from dltop.record import copies, life
@@ -23,7 +26,7 @@ from dltop.record.reader import RunReader
 from dltop.record.writer import HEADER_OFFSET
 
 SECOND = 1_000_000_000
-FIRST_AFTER_S, EVERY_S = 5.0, 30.0
+EVERY_S = 30.0
 # Once steps stop, there is a copy after this long, and again each time that the wait has doubled.
 HANG_AFTER_S = 6.0
 LOOK_EVERY_S, EXIT_LOOK_EVERY_S = 1.0, 0.02
@@ -71,8 +74,8 @@ class KeptRun:
         self._unlocked = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
         path = f"/proc/self/fd/{self._unlocked}"
         self._reader, self._copier = RunReader(path, header_only=True), _Copier(request, path)
-        self._work = RecordedWork(self._reader, pid)
-        self._copied_at, self._copies = time.monotonic_ns() - int((EVERY_S - FIRST_AFTER_S) * SECOND), 0
+        self._work, self._history = RecordedWork(self._reader, pid), History(self._reader, descriptor)
+        self._copied_at, self._copies = -int(EVERY_S * SECOND), 0
 
     def follow(self, connection: socket.socket) -> None:
         """Until the process has ended. The connection closes when its script does, or when it dies."""
@@ -92,6 +95,8 @@ class KeptRun:
 
     def _follow_exit(self, connection: socket.socket) -> None:
         looked_at, awaited = time.monotonic(), True
+        self._reader.header.update()
+        self._add_to_history(Work(0.0), time.monotonic_ns(), is_last=True)
         while self._exit.look() is None and self._still_holds_the_file():
             self._reader.header.update_state()
             if awaited and self._reader.exit_code is not None:
@@ -131,6 +136,8 @@ class KeptRun:
             copy_errno=self._copier.problem,
             alive_at=now,
         )
+        if not words.ended:
+            self._add_to_history(work, now)
         if abs((started_wall := time.time_ns() - now + words.started) - words.started_wall) > SECOND:
             self._store(started_wall=started_wall)  # the wall clock has been set
         still_ns, still_then_ns = now - words.batch_at, self._copied_at - words.batch_at
@@ -138,6 +145,12 @@ class KeptRun:
         due = now - self._copied_at >= EVERY_S * SECOND or still_ns >= unusual_ns
         if due and self._is_worth_a_copy() and self._copier.begin(then_prune=not self._copies):
             self._copied_at, self._copies = now, self._copies + 1
+
+    def _add_to_history(self, work: Work, now: int, is_last: bool = False) -> None:
+        try:
+            self._history.look(work, now, is_last)
+        except Exception:  # it costs one period, and not the copy or the exit status
+            log(f"keeper: {traceback.format_exc()}")
 
     def _store(self, **values: int) -> None:
         for name, value in values.items():

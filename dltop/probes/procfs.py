@@ -132,6 +132,12 @@ def schedule(pid: int, thread: int) -> tuple[float, float] | None:
     return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields and fields[0] != b"0" else None
 
 
+def anonymous_bytes(pid: int) -> int | None:
+    """Resident, and backed by no file."""
+    pages = list(map(int, read(f"/proc/{pid}/statm").split()))
+    return (pages[1] - pages[2]) * PAGE or None if pages else None
+
+
 def transferred(pid: int) -> tuple[int, int, int] | None:
     """Bytes read by system calls, written by them, and fetched from storage."""
     fields = read(f"/proc/{pid}/io").split()

@@ -6,12 +6,11 @@ import os
 import random
 import time
 from contextlib import suppress
-from operator import sub
 from typing import Literal, NamedTuple
 
 import psutil
 
-from dltop.probes import peers, procfs
+from dltop.probes import peers, procfs, threads
 from dltop.snapshot.schema import BlockedOn, BlockerKind
 
 # System call numbers, from the kernel's tables for each architecture.
@@ -47,13 +46,12 @@ _CHANNELS: dict[BlockerKind, tuple[str, ...]] = {
     "socket": ("sk_wait", "wait_woken", "unix_stream", "tcp_", "inet_", "skb_wait"),
     "poll": ("poll", "select"),
     "file lock": ("locks_", "flock", "fcntl_setlk"),
-    "file": ("request_wait_answer", "fuse_"),
+    "file": threads.FUSE_CHANNELS,
 }
 _WAIT_BY_KIND_OF_ID = {"x86_64": 247, "aarch64": 95}.get(os.uname().machine)  # waitid
 MAX_PID = 1 << 22
 PEERS_SHOWN = 3
 STATE_SAMPLES, STATE_SAMPLES_PER_S = 24, 24.0
-ACTIVE_THREAD_SHARE, SHARE_OF_BUSIEST_THREAD = 0.05, 0.1
 
 
 def blocker(pid: int, thread: int, in_subprocess: bool = False) -> BlockedOn | None:
@@ -132,32 +130,15 @@ class Activity(NamedTuple):
 
 def activity(pids: list[int]) -> dict[int, Activity]:
     """Watch the processes for about a second, at random moments so as not to fall into step with them."""
-    began, before = time.monotonic(), {pid: _schedules(pid) for pid in pids}
+    began, before = time.monotonic(), {pid: threads.schedules(pid) for pid in pids}
     waits = dict.fromkeys(pids, 0)
     for _ in range(STATE_SAMPLES):
         time.sleep(random.expovariate(STATE_SAMPLES_PER_S))
         for pid in pids:
-            status = procfs.stat(pid, pid)
-            state = status.state if status else ""
-            # A FUSE mount's waits are interruptible, so they do not show as state D.
-            waits[pid] += state == "D" or (state == "S" and _by_channel(f"/proc/{pid}") == "file")
+            waits[pid] += threads.in_disk_wait(pid)
     span_s = time.monotonic() - began
     return {
-        pid: Activity(waits[pid] / STATE_SAMPLES, _active_threads(before[pid], after, span_s))
+        pid: Activity(waits[pid] / STATE_SAMPLES, threads.active(before[pid], after, span_s))
         for pid in pids
-        if (after := _schedules(pid))
+        if (after := threads.schedules(pid))
     }
-
-
-Schedules = dict[int, tuple[float, float]]
-
-
-def _schedules(pid: int) -> Schedules:
-    return {thread: procfs.schedule(pid, thread) or (0.0, 0.0) for thread in procfs.thread_ids(pid)}
-
-
-def _active_threads(before: Schedules, after: Schedules, span_s: float) -> int:
-    """Under a quota even a thread with nothing to do queues for long, so it must also have run a fair part."""
-    uses = [tuple(map(sub, times, before.get(thread, (0.0, 0.0)))) for thread, times in after.items()]
-    least_s = max(ran for ran, _ in uses) * SHARE_OF_BUSIEST_THREAD
-    return sum(ran >= least_s and ran + queued >= span_s * ACTIVE_THREAD_SHARE for ran, queued in uses)

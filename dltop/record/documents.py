@@ -160,16 +160,7 @@ class SavedLine(NamedTuple):
     waits_on: Literal["socket", "file"] | None
     share: float  # of the recent time
     run_share: float
-    ms: float | None = None  # for each batch, lately
-    quick_ms: float | None = None  # the same when the run was quick
-
-
-class SavedStep(NamedTuple):
-    """The step's time for each batch, over a spell."""
-
-    at: int
-    step_ns: int
-    core_wait_ns: int
+    samples: int = 0  # in all
 
 
 class Rival(NamedTuple):
@@ -181,8 +172,6 @@ class Rival(NamedTuple):
 
 class StepProfile(NamedTuple):
     lines: tuple[SavedLine, ...] = ()
-    latest: SavedStep | None = None
-    quick: SavedStep | None = None  # a quarter of the run's batches were quicker
     rival: Rival | None = None
     longest_gc_ns: int = 0
 

@@ -11,6 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 UNKNOWN = -1
+SLICE_NS = 1_000_000_000 // 12  # the time that one sample of a stack stands for
 BUCKETS, BUCKETS_PER_OCTAVE = 256, 4
 # A state word is `time << PHASE_BITS | phase`, so that one store changes both.
 PHASE_BITS = 4
@@ -111,6 +112,7 @@ class HeaderWords(NamedTuple):
     batches: int  # of all loaders
     collectives_at: int  # when one was last seen to start or complete
     sightings: int
+    history_at: int  # the offset of the lane that the keeper writes
 
 
 class LoaderWords(NamedTuple):
@@ -150,6 +152,12 @@ class LoaderWords(NamedTuple):
     errors: int  # the exceptions that it has raised into the loop
     sized_batches: int  # about one a second, of those that hold a tensor or an array
     sized_elements: int  # in those tensors and arrays, as the loop got them
+    booked_ns: int  # its waits that the ledger counts: the training thread's, and not those inside another loader's
+    nested: int  # 1 if another loader draws from it
+    sampled_wait_ns: int  # this and its three parts are from samples, of whichever thread iterates it
+    starting_ns: int
+    sampler_ns: int
+    receiving_ns: int
 
 
 class FetchWords(NamedTuple):

@@ -9,12 +9,11 @@ from dltop.record import fields
 from dltop.record.fields import BUCKETS, FetchWords, HeaderWords, HistoryWords, Kind, LoaderWords
 from dltop.record.layout import MAGIC, WORD, Layout, Section, arrange, whole_pages
 from dltop.record.notes import pack_note, unpack_note
-from dltop.record.periods import Periods
 
 VERSION = 2
 MAX_LOADERS, MAX_WORKERS = 16, 2048
 SLOWEST_KEPT, INDICES_KEPT = 8, 32
-PERIOD_BYTES = 816
+PERIOD_SLOTS, PERIOD_BYTES = 160, 1216
 MAX_LAYOUT_BYTES, MAX_SECTION_BYTES = 1 << 16, 1 << 26
 
 
@@ -55,7 +54,7 @@ LOADER_LANE = arrange(
 )
 WORKER_LANE = _fetch_lane(Kind.WORKER, 144)
 INLINE_LANE = _fetch_lane(Kind.INLINE, 1024)
-HISTORY_LANE = arrange(Kind.HISTORY, HistoryWords._fields, {"periods": Periods.SLOTS * PERIOD_BYTES}, {})
+HISTORY_LANE = arrange(Kind.HISTORY, HistoryWords._fields, {"periods": PERIOD_SLOTS * PERIOD_BYTES}, {})
 SECTIONS = (HEADER_SECTION, LOADER_LANE, WORKER_LANE, INLINE_LANE, HISTORY_LANE)
 
 # Each of these holds the index of every word, so that a writer can say `words[LOADER.batches]`.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
-from dltop.record import fields, periods
+from dltop.record import fields
 from dltop.record.documents import FetchChecks, FetchProfile, Incident, LoopChecks, Producers, SavedStacks, Settings
 from dltop.record.fields import (
     PHASE_BITS,
@@ -113,10 +113,14 @@ class SectionReader(Generic[T]):
         span = self._section.span(name)
         return struct.unpack_from(f"{span.size // WORD}q", self._raw, span.offset)
 
+    def update_words(self, raw: bytes | None = None) -> None:
+        count = len(self._section.words)
+        self.words = self._make_words(struct.unpack_from(f"{count}q", raw or self._read(0, count * WORD)))
+
     def update_state(self) -> None:
         """Read all but the rings."""
         self._raw = self._read(0, self._state_bytes)
-        self.words = self._make_words(struct.unpack_from(f"{len(self._section.words)}q", self._raw))
+        self.update_words(self._raw)
         for note in self._notes:
             note.update(self._raw)
 
@@ -137,6 +141,10 @@ class LoaderLane(SectionReader[LoaderWords]):
         self.ticks = self.ring("ticks", fields.Tick)
         self.epochs = self.ring("epochs", fields.Epoch)
         self.gaps = self.ring("gaps", fields.Gap)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.words.state & PHASE_MASK > Phase.OUTSIDE
 
 
 class FetchLane(SectionReader[FetchWords]):
@@ -205,14 +213,11 @@ class HistoryLane(SectionReader[HistoryWords]):
     def __init__(self, read: Read, offset: int, section: Section) -> None:
         super().__init__(read, offset, section._replace(spans=()), HistoryWords)
         self._span, self._changes = section.span("periods"), 0
-        self._decoded: dict[int, periods.Period | None] = {}  # by the hash of a slot's bytes
-        self.periods: Sequence[periods.Period] = ()
+        self.slots: Sequence[bytes] = ()
 
     def update(self) -> None:
         self.update_state()
         size = self.words.slot_bytes
         if self.words.changes != self._changes and size >= self.SMALLEST_SLOT:
             self._changes, raw = self.words.changes, self._read(self._span.offset, self._span.size)
-            slots = (raw[start : start + size] for start in range(0, len(raw), size))
-            self._decoded = {hash(s): self._decoded.get(hash(s)) or unpack_note(periods.Period, s) for s in slots}
-            self.periods = periods.in_order(self._decoded.values())
+            self.slots = [raw[start : start + size] for start in range(0, len(raw), size)]

@@ -117,17 +117,26 @@ class RunReader:
     def update(self) -> None:
         if self._size() >= self._lanes_offset:
             self.header.update()
-        self._lanes = {key: self._lanes.get(key) or self._new_lane(*key[:2]) for key in self._walk()}
-        self.loaders = [lane for lane in self._lanes.values() if isinstance(lane, LoaderLane)]
-        self.fetchers = [lane for lane in self._lanes.values() if isinstance(lane, FetchLane)]
+        self.find_lanes()
         # Loaders first, so that every batch seen there has its fetch in a lane read later.
         for loader in self.loaders:
             loader.update()
         for fetcher in self.fetchers:
             fetcher.update()
-        self.history = next((lane for lane in self._lanes.values() if isinstance(lane, HistoryLane)), None)
         if self.history:
             self.history.update()
+
+    def find_lanes(self) -> None:
+        """Without reading them, which their own `update` does."""
+        self._lanes = {key: self._lanes.get(key) or self._new_lane(*key[:2]) for key in self._walk()}
+        self.loaders = [lane for lane in self._lanes.values() if isinstance(lane, LoaderLane)]
+        self.fetchers = [lane for lane in self._lanes.values() if isinstance(lane, FetchLane)]
+        self.history = next((lane for lane in self._lanes.values() if isinstance(lane, HistoryLane)), None)
+
+    def fetchers_of(self, loader: LoaderLane) -> list[FetchLane]:
+        """In the order of their workers."""
+        serving = (lane for lane in self.fetchers if lane.words.loader == loader.words.serial)
+        return sorted(serving, key=lambda lane: lane.words.worker)
 
     def _unpack(self, limit: int) -> None:
         try:

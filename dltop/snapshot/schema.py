@@ -494,7 +494,7 @@ class Step(NamedTuple):
 
     ms: float | None = None  # the ledger's `step`, for each batch
     core_wait_ms: float | None = None  # the part of it that was spent waiting for a core
-    earlier_ms: float | None = None  # when this run was quick: a quarter of its batches were quicker
+    earlier_ms: float | None = None  # when this run was quick, with batches of the same size
     earlier_ago_s: float | None = None
     lines: tuple[StepLine, ...] = ()
     contention: Contention | None = None
@@ -544,6 +544,24 @@ class Collective(NamedTuple):
     for_s: float | None = None  # since any collective was seen to start or complete
 
 
+class Loading(NamedTuple):
+    """The evidence for the cause of a wait, as `Loader`, `Worker` and `Rank` have it."""
+
+    stage_ms: Stages = Stages()
+    fetch_cpu_fraction: float | None = None
+    side_cpu_ms: float | None = None
+    receive_cpu_ms: float | None = None
+    batch_bytes: float | None = None
+    batch_tensors: float | None = None
+    outliers: Outliers | None = None
+    restarts: Restarts | None = None
+    cpu: Cpu = Cpu()
+    disk_wait_fraction: float | None = None  # these three are the mean of the fetchers
+    disk_bytes_per_s: float | None = None
+    active_threads: int | None = None
+    idle_workers: int = 0  # of a stream, that have run out of data early
+
+
 class Fetching(NamedTuple):
     """In one period, the loader that the loop waited for most."""
 
@@ -558,6 +576,7 @@ class Fetching(NamedTuple):
     core_wait_fraction: float | None = None
     batch_ms: float | None = None
     stages: tuple[Stage, ...] = ()
+    loading: Loading | None = None  # if it waited for a tenth of the time or more
 
 
 class Standstill(NamedTuple):
@@ -573,6 +592,7 @@ class Standstill(NamedTuple):
     sample: int | None = None
     file: str | None = None
     in_collective: bool = False
+    helped: bool = False
 
 
 class Period(NamedTuple):

@@ -7,10 +7,10 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from dltop.collect.runfile.joining import Joined
 from dltop.collect.runfile.loader import HookedLoader
 from dltop.diagnose import limits
 from dltop.errors import DltopError
+from dltop.measure.joining import Joined
 from dltop.record.fields import Fetch
 from dltop.snapshot.schema import Loader
 from dltop.tune import pace

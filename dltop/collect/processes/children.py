@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from dltop.collect.probing import Probes
-from dltop.collect.series import Rate
+from dltop.measure.series import Rate
 from dltop.probes import process, procfs
 from dltop.probes.procfs import Stat
 from dltop.snapshot.schema import Process

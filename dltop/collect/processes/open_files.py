@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from dltop.collect.probing import Probes
-from dltop.collect.series import Growth
+from dltop.measure.series import Growth
 from dltop.probes import descriptors
 from dltop.probes.procfs import Stat
 from dltop.snapshot.schema import Descriptors

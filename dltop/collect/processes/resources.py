@@ -9,7 +9,8 @@ from typing import Literal
 from dltop.collect.probing import Probes
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.rivals import Rivals
-from dltop.collect.series import Growth, Rate
+from dltop.measure import cores
+from dltop.measure.series import Growth, Rate
 from dltop.probes import machine, process
 from dltop.probes.cgroup import Cgroups
 from dltop.probes.nvml import Device
@@ -18,7 +19,6 @@ from dltop.snapshot.schema import Cpu, Gpu, Memory
 WINDOW_S = 5.0
 MIN_WINDOW_S = 0.4
 GROWING_EVERY_S, SETTLED_EVERY_S = 1.9, 9.9
-THROTTLED_IS_FULL = 0.25
 # Other processes are counted at first, and later only while this many cores, and this share, are unaccounted for.
 YOUNG_S, UNEXPLAINED_CORES, UNEXPLAINED_SHARE = 1.5, 0.25, 0.05
 
@@ -74,23 +74,8 @@ class Resources:
         unexplained = 0.0 if free is None else len(allowed) - free - (used or 0)
         counted = self._host.young or unexplained >= max(UNEXPLAINED_CORES, UNEXPLAINED_SHARE * len(allowed))
         taken, others = self._host.rivals.on(allowed, self._probes.discovery, now) if counted else (None, ())
-        if (throttled or 0) >= THROTTLED_IS_FULL:
-            free = 0.0
-        elif limit and free is not None:
-            free = min(free, max(0.0, limit.cores - (used or 0)))
-        return Cpu(
-            usable=min(len(allowed), limit.cores if limit else len(allowed)) or None,
-            allowed=len(allowed) or None,
-            physical=machine.physical_cores(allowed) if allowed else None,
-            machine=self._host.cores or None,
-            quota=limit.cores if limit else None,
-            throttled_fraction=throttled,
-            used=used,
-            free=free,
-            idle_on_machine=sum(idle.values()) if idle else None,
-            others=others,
-            taken=taken,
-        )
+        cpu = cores.cpu_of(allowed, idle, used, limit, throttled)
+        return cpu._replace(machine=self._host.cores or None, others=others, taken=taken)
 
     def oom_kills(self) -> int | None:
         kills = self._cgroups.oom_kills()

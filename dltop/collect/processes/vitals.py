@@ -12,8 +12,8 @@ from dltop.collect.probing import Probes
 from dltop.collect.processes.children import Children
 from dltop.collect.processes.open_files import OpenFiles
 from dltop.collect.processes.own_reads import OwnReads
-from dltop.collect.series import Growth, Rate
 from dltop.collect.stacks import spied
+from dltop.measure.series import Growth, Rate
 from dltop.probes import process, procfs, waiting
 from dltop.probes.pyspy import SpyThread
 from dltop.snapshot.schema import BlockedOn, Frame

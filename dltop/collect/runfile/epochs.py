@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from statistics import fmean
 
 from dltop.collect.runfile.curve import SECOND
-from dltop.collect.runfile.joining import Joined
+from dltop.measure.joining import Joined
 from dltop.record.documents import Settings
 from dltop.record.fields import UNKNOWN, Batch
 from dltop.record.lanes import LoaderLane

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dltop.collect.runfile.ledger import ledger_of
 from dltop.collect.runfile.loader import SLOWEST_LISTED
-from dltop.record import periods
+from dltop.keeper import periods
 from dltop.record.documents import SavedFrame
 from dltop.record.fields import Totals
 from dltop.record.reader import RunReader
@@ -29,18 +31,18 @@ class History:
     """Most periods stay as they are from one look to the next, and are converted once."""
 
     def __init__(self) -> None:
-        self._saved: object = None
-        self._zero_s = 0.0
+        self.saved: Sequence[periods.Period] = ()
+        self._zero_s, self._decoder = 0.0, periods.Decoder()
         self._known: dict[tuple[int, int], Period] = {}
         self._periods: tuple[Period, ...] = ()
 
     def of(self, reader: RunReader) -> tuple[Period, ...]:
         zero_s = (reader.words.started_wall - reader.words.started) / 1e9
         if zero_s != self._zero_s:  # the wall clock has been set
-            self._saved, self._known, self._zero_s = None, {}, zero_s
-        if reader.history and reader.history.periods is not self._saved:
-            self._saved = reader.history.periods
-            self._known = {p[:2]: self._known.get(p[:2]) or _period(p, zero_s) for p in reader.history.periods}
+            self.saved, self._known, self._zero_s = (), {}, zero_s
+        if reader.history and (saved := self._decoder.of(reader.history.slots)) is not self.saved:
+            self.saved = saved
+            self._known = {p[:2]: self._known.get(p[:2]) or _period(p, zero_s) for p in saved}
             self._periods = tuple(self._known.values())
         return self._periods
 
@@ -79,6 +81,7 @@ def _fetching(saved: periods.Fetching, span_ns: int) -> Fetching:
             Stage(stage.name or "", _share(stage.ns, saved.staged_ns), stage.package, _frame(stage.frame))
             for stage in saved.stages
         ),
+        loading=saved.loading,
     )
 
 

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_right
 from itertools import islice
 
-from dltop.collect.series import percentiles_ms
+from dltop.measure.series import percentiles_ms
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Fetch, Phase
 from dltop.record.lanes import FetchLane
 from dltop.snapshot.schema import Percentiles

@@ -43,7 +43,7 @@ def ledgers(totals: Sequence[Totals], window_s: float) -> tuple[Ledger | None, L
 
 def _line(line: SavedLine, share: float) -> StepLine:
     part = "pause" if line.part == "validation" else line.part
-    return StepLine(Frame(*line.frame), share, part, line.calling, line.package, line.waits_on, line.ms, line.quick_ms)
+    return StepLine(Frame(*line.frame), share, part, line.calling, line.package, line.waits_on)
 
 
 def _pause_share(spent: Totals) -> float:
@@ -57,13 +57,9 @@ def step_of(profile: StepProfile | None, totals: Sequence[Totals], window_s: flo
     # A checkpoint may come once an hour, and a slow logger may have begun a minute ago.
     paused = max(run, minutes, key=lambda spent: (spent.pauses > 1, _pause_share(spent)))
     pauses = [_line(x, x.run_share if paused is run else x.share) for x in profile.lines if x.part == "pause"]
-    latest, quick, rival = profile.latest, profile.quick, profile.rival
+    rival = profile.rival
     gil_share = min(1.0, recent.gil_ns / max(MIN_SPAN_NS, recent.span_ns))
     return Step(
-        ms=latest and latest.step_ns / 1e6,
-        core_wait_ms=latest and latest.core_wait_ns / 1e6,
-        earlier_ms=quick and quick.step_ns / 1e6,
-        earlier_ago_s=quick and max(0, run.at - quick.at) / 1e9,
         lines=tuple(_line(x, x.share) for x in sorted(profile.lines, key=lambda x: -x.share)[:LINES_LISTED]),
         contention=Contention(rival.name, gil_share, Frame(*rival.frame)) if rival and gil_share > 0 else None,
         longest_gc_s=profile.longest_gc_ns / 1e9 or None,

@@ -6,13 +6,13 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from dltop.collect import series
 from dltop.collect.runfile.checks import Checks
 from dltop.collect.runfile.curve import SECOND, TIMELINE_S, Coverage, Curve
 from dltop.collect.runfile.epochs import Epochs
-from dltop.collect.runfile.joining import Joiner, pinnable_bytes, restarts_of
-from dltop.collect.runfile.window import BatchTable, Window
 from dltop.collect.runfile.workers import PHASES, Moment, WorkerBuilder
+from dltop.measure import series
+from dltop.measure.joining import Joiner, pinnable_bytes, restarts_of
+from dltop.measure.window import BatchTable, Window
 from dltop.record import documents
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Epoch, Kind, Phase
 from dltop.record.lanes import FetchLane, LoaderLane

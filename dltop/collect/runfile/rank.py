@@ -14,11 +14,12 @@ from dltop.collect.runfile.loader import HookedLoader, failure_of
 from dltop.collect.runfile.profiles import Profiles
 from dltop.collect.runfile.workers import Moment, recorded_growth, saved_stack
 from dltop.collect.stacks import shares
+from dltop.measure.step import Steps
 from dltop.record import clock
 from dltop.record.documents import About
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Footprint, Phase
 from dltop.record.format2 import MAX_LOADERS
-from dltop.record.lanes import FetchLane, LoaderLane
+from dltop.record.lanes import LoaderLane
 from dltop.record.reader import RunReader
 from dltop.snapshot import frames, units
 from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, Rank, Replicas, Status, Worker
@@ -107,7 +108,7 @@ class RecordedRank:
             hot_lines=self._hot_lines(loaders),
             ledger=recent,
             run_ledger=whole,
-            step=ledger.step_of(reader.step.value, totals, window_s),
+            step=Steps(history).lately(ledger.step_of(reader.step.value, totals, window_s)),
             holdups=self._holdups(loaders, now) if about.world_size > 1 else (),
             history=history,
             silent_s=None if recording else self._silent_s(),
@@ -118,8 +119,8 @@ class RecordedRank:
 
     def _footprints(self) -> list[Footprint]:
         """The last minutes closely, and before them one for each period."""
-        recent, history = list(self.reader.footprints.entries), self.reader.history
-        earlier = (Footprint(p.ended, p.anonymous) for p in (history.periods if history else ()) if p.anonymous)
+        recent = list(self.reader.footprints.entries)
+        earlier = (Footprint(p.ended, p.anonymous) for p in self._history.saved if p.anonymous)
         return [each for each in earlier if recent and each.at < recent[0].at] + recent
 
     def workers_left_later(self) -> bool:
@@ -153,15 +154,13 @@ class RecordedRank:
         return reader.words.ended or max([reader.words.heartbeat, *lanes])
 
     def _build_loaders(self, at: Moment) -> tuple[Loader, ...]:
-        serving: dict[int, list[FetchLane]] = defaultdict(list)
-        for fetcher in sorted(self.reader.fetchers, key=lambda lane: lane.words.worker):
-            serving[fetcher.words.loader].append(fetcher)
         lanes = [lane for lane in self.reader.loaders if lane.words.epoch > 0]
         self.loaders = {lane: self.loaders.get(lane) or HookedLoader(lane, self.about.cores) for lane in lanes}
         self._profiles = {lane: self._profiles.get(lane) or Profiles() for lane in lanes}
         return tuple(
-            self._profiles[lane].applied(loader.build(serving[lane.words.serial], at), serving[lane.words.serial])
+            self._profiles[lane].applied(loader.build(fetchers, at), fetchers)
             for lane, loader in self.loaders.items()
+            for fetchers in [self.reader.fetchers_of(lane)]
         )
 
     def _hot_lines(self, loaders: tuple[Loader, ...]) -> tuple[HotLine, ...]:

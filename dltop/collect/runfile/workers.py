@@ -10,8 +10,8 @@ from dltop.collect.processes.awaited_file import with_awaited_file
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.vitals import LOOK_CLOSER_S, Vitals
 from dltop.collect.runfile.lane_past import LanePast
-from dltop.collect.series import Growth, Rate
 from dltop.collect.stacks import spied
+from dltop.measure.series import Growth, Rate
 from dltop.probes import procfs
 from dltop.record.documents import Producer, SavedStacks
 from dltop.record.fields import PHASE_MASK, Footprint, Kind, Phase

@@ -18,7 +18,7 @@ MAX_LINES = 32
 
 class Contention:
     def __init__(self) -> None:
-        self.lost_ns = self.core_wait_ns = 0
+        self.lost_ns = 0
         self._ident: int | None = None  # of the busiest other thread
         self._name = ""
         self._lines: Counter[SavedFrame] = Counter()
@@ -51,7 +51,6 @@ class Contention:
             return
         span_ns = now - before[0]
         ran_ns, delay_ns, turns = (after - earlier for after, earlier in zip(schedule, before[2], strict=True))
-        self.core_wait_ns += delay_ns
         if not samples or sum(used.values()) < BUSY_SHARE * span_ns:
             self._ident = None
             return

@@ -7,8 +7,7 @@ from threading import Thread
 
 from dltop.hook.core import frames, guard, watchdog
 from dltop.hook.core.fetch_sampler import FetchSampler
-from dltop.hook.core.guard import contained
-from dltop.hook.core.history import History
+from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.ledger import Ledger
 from dltop.hook.core.progress import Progress
 from dltop.hook.core.slots import Slot, Slots
@@ -24,13 +23,14 @@ LONG_PHASE_NS = watchdog.SECOND
 
 
 class Rounds:
+    """Each of its facts is optional, so a fault in one leaves the others, and the heartbeat."""
+
     def __init__(self, file: RunFile, slots: Slots) -> None:
         self.switch = guard.Switch()  # its own, since it goes on after the taps are off: the exit itself may hang
         self.file, self.slots = file, slots
         self._stacks = frames.StackSaver(file.header, LONG_PHASE_NS)
         self._progress = Progress(file.header)
         self.ledger = Ledger(file.header)
-        self.history: History | None = None  # a launcher needs none
         self._fetch_samplers: dict[Slot, FetchSampler] = {}
         self._idents: dict[int, int] = {}  # what each thread's stack is listed under
         self._suspension: watchdog.Suspension | None = None
@@ -39,6 +39,7 @@ class Rounds:
         self._suspension = watchdog.start(self.switch, TICK_S, self.tick, self.sample)
 
     @contained
+    @optional
     def sample(self, moment: Moment) -> None:
         words, slots = self.file.header.words, self.slots.all
         running = frames.other_threads_frames()
@@ -51,8 +52,6 @@ class Rounds:
                     slot, FetchSampler(slot.inline)
                 )
                 sampler.sample(running.get(self._idents.get(slot.region.words[LOADER.thread_id], 0)), moment)
-        if self.history:
-            self.history.fetching.sample(slots, moment)
         self.ledger.sample(slots, running, self._idents.get(words[HEADER.thread_id]), moment)
 
     @contained
@@ -72,17 +71,21 @@ class Rounds:
         words[HEADER.rss], anonymous = watchdog.memory()
         if now // FOOTPRINT_EVERY_NS != last_tick // FOOTPRINT_EVERY_NS and self.slots.batches and anonymous >= 0:
             self.file.header.append("footprints", now, anonymous)
-        if self._stacks.due(min(words[HEADER.batch_at], _stuck_since(slots) or now), now):
-            self._stacks.save(first=[words[HEADER.thread_id], *(slot.region.words[LOADER.thread_id] for slot in slots)])
+        self._save_stacks(slots, now)
         self._progress.tick(slots, self.slots.batches, self._idents, now)
-        if self.history and not words[HEADER.ended]:
-            self.history.tick(slots, now)
         words[HEADER.heartbeat] = now
 
     def finish(self, now: int) -> None:
         for sampler in self._fetch_samplers.copy().values():
             sampler.save(now, at_once=True)
 
+    @optional
+    def _save_stacks(self, slots: list[Slot], now: int) -> None:
+        words = self.file.header.words
+        if self._stacks.due(min(words[HEADER.batch_at], _stuck_since(slots) or now), now):
+            self._stacks.save(first=[words[HEADER.thread_id], *(slot.region.words[LOADER.thread_id] for slot in slots)])
+
+    @optional
     def _save_samples(self, slots: list[Slot], threads: dict[int, Thread], now: int) -> None:
         self._fetch_samplers = {slot: self._fetch_samplers[slot] for slot in slots if slot in self._fetch_samplers}
         for sampler in self._fetch_samplers.values():

@@ -13,14 +13,13 @@ from contextlib import suppress
 from dltop.debug_log import log
 from dltop.hook.core import exit_status, frames, guard, identity
 from dltop.hook.core.guard import contained
-from dltop.hook.core.history import History
 from dltop.hook.core.keeping import Keeping
 from dltop.hook.core.rounds import Rounds
 from dltop.hook.core.slots import Slots
 from dltop.keeper import starting
 from dltop.record import copies, life
 from dltop.record.documents import About, Incident, Replicas
-from dltop.record.format2 import HEADER
+from dltop.record.format2 import HEADER, HISTORY_LANE
 from dltop.record.layout import WORD
 from dltop.record.writer import RunFile
 
@@ -65,7 +64,7 @@ class Run:
             self._set_about(about._replace(refusal=self.file.refusal, replicas=self.about.replicas))
             self.file.header.words[HEADER.provisional] = False
             self._keeping.begin(may_start=True)
-            self._rounds.history = History(self.file, self._rounds.ledger)
+            self.file.header.words[HEADER.history_at] = self.file.add_lane(HISTORY_LANE)
             if self.file.refusal:
                 left = (
                     "only its copy in the home folder" if self._keeping.is_on and copies.most_bytes() else "no report"

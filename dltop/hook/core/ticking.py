@@ -13,8 +13,9 @@ from enum import Enum, auto
 from time import monotonic_ns
 from typing import NamedTuple
 
+from dltop.record.fields import SLICE_NS as SLICE_NS
+
 SECOND = 1_000_000_000
-SLICE_NS = SECOND // 12
 
 
 class Gil(Enum):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from dltop.collect.runfile.joining import BATCHES_KEPT, Joined
 from dltop.collect.runfile.lane_past import MAX_FETCHES, LanePast
-from dltop.collect.runfile.window import BatchTable
+from dltop.measure.joining import BATCHES_KEPT, Joined
+from dltop.measure.window import BatchTable
 from dltop.record.fields import UNKNOWN, Batch, Fetch, Phase, Send
 from dltop.view import plots
 

@@ -4,7 +4,7 @@ import pytest
 from cases import BURNING, NO_CORES
 from snapshots import MIB, judged, loader, rank, starved
 
-from dltop.collect.runfile.joining import restarts_of
+from dltop.measure.joining import restarts_of
 from dltop.record.fields import Epoch
 from dltop.snapshot.schema import Advice, Frame, GpuIdle, Outliers, Process, Restarts, SlowSample, Stages
 from dltop.tune import room

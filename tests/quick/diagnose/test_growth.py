@@ -6,7 +6,7 @@ import random
 import pytest
 from snapshots import GIB, MIB, judged, loader, rank
 
-from dltop.collect.series import Growth
+from dltop.measure.series import Growth
 from dltop.probes.descriptors import grouped
 from dltop.record.gate import masked_text
 from dltop.snapshot.schema import Descriptors, Failure, Timeline, Trend

@@ -7,11 +7,11 @@ from cases import BURNING, CASES, NO_CORES, SILENT, SOUND, SPINNING, WAITING, in
 from harness import ROOT
 from snapshots import GIB, LINE, MIB, judged, loader, rank, starved
 
-from dltop.collect.series import Growth
 from dltop.diagnose import stalls
 from dltop.diagnose.causes import STATE_OF
 from dltop.diagnose.history import remember
 from dltop.export import markdown, text
+from dltop.measure.series import Growth
 from dltop.snapshot import frames
 from dltop.snapshot.schema import (
     Advice,

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import chain
 from statistics import median
 
-from dltop.collect.runfile.joining import BATCHES_KEPT, Joined
-from dltop.collect.series import known, mean_ms
+from dltop.measure.joining import BATCHES_KEPT, Joined
+from dltop.measure.series import known, mean_ms
 from dltop.record.fields import UNKNOWN
 from dltop.snapshot.schema import Outliers, SlowSample, Stages
 

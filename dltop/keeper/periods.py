@@ -12,9 +12,13 @@ from operator import add
 from typing import Literal, NamedTuple
 
 from dltop.record.documents import Part, SavedFrame
+from dltop.record.format2 import PERIOD_SLOTS
+from dltop.record.notes import unpack_note
+from dltop.snapshot.schema import Loading
 
 SECOND = 1_000_000_000
-PERIODS_KEPT, PLACES_KEPT = 158, 4
+PERIODS_KEPT = PERIOD_SLOTS - 2
+LINES_KEPT, LINES_FOLLOWED = 5, 256
 # A period stays open until it has this many batches or this length. Any shorter, it would show the phases of one step.
 FEW_BATCHES, LONGEST_OPEN_NS = 4, 120 * SECOND
 # Shares that differ by less are taken to be the same.
@@ -42,7 +46,7 @@ class Spent(NamedTuple):
     gpu_span_ns: int = 0
 
 
-class Place(NamedTuple):
+class Line(NamedTuple):
     """A stage of fetching with its busiest line, or a line of the training thread."""
 
     name: str | None
@@ -67,7 +71,8 @@ class Fetching(NamedTuple):
     core_wait_ns: int = 0
     fetches: float = 0.0
     staged_ns: int = 0  # that the stages cover
-    stages: tuple[Place, ...] = ()
+    stages: tuple[Line, ...] = ()
+    loading: Loading | None = None
 
 
 class Standstill(NamedTuple):
@@ -83,6 +88,7 @@ class Standstill(NamedTuple):
     sample: int | None = None
     file: str | None = None
     in_collective: bool = False
+    helped: bool = False
 
 
 class Period(NamedTuple):
@@ -93,7 +99,7 @@ class Period(NamedTuple):
     rss: int | None = None  # the highest, of the training process and of its largest worker
     worker_rss: int | None = None
     fetching: Fetching | None = None
-    lines: tuple[Place, ...] = ()
+    lines: tuple[Line, ...] = ()
     standstill: Standstill | None = None  # the longest that reaches into it
     anonymous: int | None = None  # these three as at its end; the first two as for `rss`
     worker_anonymous: int | None = None
@@ -101,20 +107,25 @@ class Period(NamedTuple):
     elements: float | None = None  # in the tensors of one batch
 
 
-def largest(places: Iterable[Place]) -> tuple[Place, ...]:
+def largest(lines: Iterable[Line]) -> tuple[Line, ...]:
     """Adds up those that are the same, and keeps the largest. A stage keeps the line that had most of it."""
-    summed: dict[object, Place] = {}
-    for place in sorted(places, key=lambda place: -place.ns):
-        key = place[:2] if place.part == "fetch" else place[:4]
-        summed[key] = summed[key]._replace(ns=summed[key].ns + place.ns) if key in summed else place
-    return tuple(sorted(summed.values(), key=lambda place: -place.ns)[:PLACES_KEPT])
+    summed: dict[object, Line] = {}
+    for line in sorted(lines, key=lambda line: -line.ns):
+        key = line[:2] if line.part == "fetch" else line[:4]
+        summed[key] = summed[key]._replace(ns=summed[key].ns + line.ns) if key in summed else line
+    return tuple(sorted(summed.values(), key=lambda line: -line.ns)[:LINES_KEPT])
 
 
 def _joined_fetching(one: Fetching | None, other: Fetching | None) -> Fetching | None:
     if one is None or other is None or one.loader != other.loader:
         return max(filter(None, (one, other)), key=lambda each: each.wait_ns, default=None)
-    sums = map(add, one[2:-1], other[2:-1])
-    return Fetching._make((one.loader, other.workers, *sums, largest(one.stages + other.stages)))
+    # The evidence cannot be added up, so that of the longer wait stands for both.
+    sums, loading = map(add, one[2:-2], other[2:-2]), max(one, other, key=lambda each: each.wait_ns).loading
+    return Fetching._make((one.loader, other.workers, *sums, largest(one.stages + other.stages), loading))
+
+
+def longest(*standstills: Standstill | None) -> Standstill | None:
+    return max(filter(None, standstills), key=lambda each: each.ended - each.began, default=None)
 
 
 def _mean_elements(*parts: Period) -> float | None:
@@ -123,7 +134,6 @@ def _mean_elements(*parts: Period) -> float | None:
 
 
 def joined(one: Period, later: Period) -> Period:
-    standstills = filter(None, (later.standstill, one.standstill))
     return Period(
         one.began,
         later.ended,
@@ -133,7 +143,7 @@ def joined(one: Period, later: Period) -> Period:
         max(filter(None, (one.worker_rss, later.worker_rss)), default=None),
         _joined_fetching(one.fetching, later.fetching),
         largest(one.lines + later.lines),
-        max(standstills, key=lambda each: each.ended - each.began, default=None),
+        longest(later.standstill, one.standstill),
         later.anonymous,
         later.worker_anonymous,
         later.epochs,
@@ -176,18 +186,16 @@ def misplaced_s(one: Period, later: Period) -> float:
 class Periods:
     """Each period has a slot in the file. One that was joined stays in its old slot until that is used again."""
 
-    SLOTS = PERIODS_KEPT + 2
-
     def __init__(self) -> None:
         self.all: list[Period] = []
         self._slots: list[int] = []
-        self._free = list(range(self.SLOTS))
+        self._free = list(range(PERIOD_SLOTS))
         self._misplaced: list[float] = []  # between each period and the next
 
     def add(self, period: Period) -> list[tuple[int, Period]]:
         """Returns what to write where, in order. No write replaces a period that is still needed."""
-        if self.all and is_open(self.all[-1]):
-            return [self._replace(len(self.all) - 1, 1, joined(self.all[-1], period))]
+        if self.all and self.all[-1].began == period.began:  # it has gone on
+            return [self._replace(len(self.all) - 1, 1, period)]
         writes = [self._replace(len(self.all), 0, period)]
         if len(self.all) > PERIODS_KEPT:
             first = self._cheapest_pair(period.ended)
@@ -219,3 +227,18 @@ def in_order(slots: Iterable[Period | None]) -> Sequence[Period]:
         if period.ended > period.began >= (periods[-1].ended if periods else period.began):
             periods.append(period)
     return periods
+
+
+class Decoder:
+    """Most slots stay as they are from one look to the next, and are decoded once."""
+
+    def __init__(self) -> None:
+        self._slots: object = None
+        self._decoded: dict[int, Period | None] = {}  # by the hash of a slot's bytes
+        self._periods: Sequence[Period] = ()
+
+    def of(self, slots: Sequence[bytes]) -> Sequence[Period]:
+        if slots is not self._slots:
+            self._decoded = {hash(s): self._decoded.get(hash(s)) or unpack_note(Period, s) for s in slots}
+            self._slots, self._periods = slots, in_order(self._decoded.values())
+        return self._periods

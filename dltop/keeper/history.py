@@ -1,0 +1,181 @@
+"""Cuts the run into periods of a few seconds, and keeps them in the file. `periods.py` bounds their number."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Sequence
+from operator import sub
+from typing import NamedTuple
+
+from dltop.keeper import periods
+from dltop.keeper.fetching import LANES_READ, WAITING_SHARE, Reading, Tally, waited_ns
+from dltop.keeper.periods import SECOND, Fetching, Line, Period, Periods, Spent, Standstill
+from dltop.keeper.standstills import Standstills
+from dltop.keeper.work import Work
+from dltop.probes import procfs
+from dltop.probes.cgroup import Cgroups
+from dltop.record.fields import SLICE_NS, Kind, LoaderWords, Totals
+from dltop.record.format2 import HISTORY, HISTORY_LANE, PERIOD_BYTES
+from dltop.record.layout import WORD
+from dltop.record.notes import pack_note
+from dltop.record.reader import RunReader
+
+PERIOD_NS = 4_500_000_000
+# While a step is overdue the record is brought up to date at every look, since the job may be killed at any moment.
+OVERDUE_NS, OVERDUE_CYCLES = 2 * SECOND, 10
+
+
+class PeriodWriter:
+    def __init__(self, descriptor: int, offset: int) -> None:
+        self._descriptor, self._offset = descriptor, offset
+        self.periods, self._changes = Periods(), 0
+
+    def add(self, period: Period) -> None:
+        for slot, changed in self.periods.add(period):
+            self._write(HISTORY_LANE.span("periods").offset + slot * PERIOD_BYTES, _fitted(changed))
+        self._changes += 1
+        self._write(HISTORY.slot_bytes * WORD, struct.pack("2q", PERIOD_BYTES, self._changes))
+
+    def _write(self, offset: int, content: bytes) -> None:
+        os.pwrite(self._descriptor, content, self._offset + offset)
+
+
+def _fitted(period: Period) -> bytes:
+    """With long paths, the smallest stages and lines are left out."""
+    for kept in range(periods.LINES_KEPT, -1, -1):
+        fetching = period.fetching and period.fetching._replace(stages=period.fetching.stages[:kept])
+        packed = pack_note(period._replace(fetching=fetching, lines=period.lines[:kept]))
+        if len(packed) <= PERIOD_BYTES:
+            return packed
+    return pack_note(period._replace(fetching=None, lines=(), standstill=None))
+
+
+class _Start(NamedTuple):
+    totals: Totals
+    samples: dict[Line, int]
+    schedule: tuple[float, float]  # of the training thread
+
+
+class History:
+    def __init__(self, reader: RunReader, descriptor: int) -> None:
+        self._reader, self._descriptor = reader, descriptor
+        self._cgroups, self._standstills = Cgroups.of(reader.words.pid), Standstills(reader)
+        self._writer: PeriodWriter | None = None
+        self._tallies: dict[int, Tally] = {}  # by their lanes' serials
+        self._samples: dict[Line, int] = {}
+        self._start: _Start | None = None
+        self._standstill: Standstill | None = None
+        self._looked_at = self._overrun_ns = self._cycle_ns = 0
+
+    def look(self, work: Work, now: int, is_last: bool = False) -> None:
+        reader = self._reader
+        if not reader.totals.entries or reader.words.history_at <= 0:  # the ledger begins with the first batch
+            return
+        totals, (looked_at, self._looked_at) = reader.totals.entries[-1], (self._looked_at, now)
+        self._follow_loaders(now - looked_at)
+        if self._start is None:
+            self._writer = PeriodWriter(self._descriptor, reader.words.history_at)
+            self._begin(self._read(totals), self._read_loaders(totals.at))
+            return
+        waiting = any(lane.is_waiting for lane in reader.loaders)
+        overdue = now - reader.words.batch_at > max(OVERDUE_NS, 0 if waiting else OVERDUE_CYCLES * self._cycle_ns)
+        if overdue and not is_last:
+            self._overrun_ns += 0 if waiting else now - looked_at
+            self._standstill = periods.longest(self._standstills.look(work, now), self._standstill)
+        span_ns = totals.at - self._start.totals.at
+        if self._writer and span_ns > 0 and (overdue or is_last or span_ns >= PERIOD_NS):
+            end, readings = self._read(totals), self._read_loaders(totals.at)
+            self._writer.add(period := self._period(self._start, end, readings))
+            if span_ns >= PERIOD_NS and not periods.is_open(period):
+                self._cycle_ns = (span_ns - period.spent.overrun_ns) // max(1, period.batches)
+                self._begin(end, readings)
+
+    def _follow_loaders(self, since_ns: int) -> None:
+        reader, before = self._reader, {serial: tally.lane.words.booked_ns for serial, tally in self._tallies.items()}
+        reader.find_lanes()
+        for fetcher in reader.fetchers:
+            fetcher.update_words()
+        known, self._tallies = self._tallies, {}
+        for lane in reader.loaders:
+            lane.update_state()
+            serial = lane.words.serial
+            tally = self._tallies[serial] = known.get(serial) or Tally(lane, reader.words.pid, self._cgroups)
+            if serial not in known and self._start:  # all that it has done belongs to this period
+                blank = LoaderWords(*[0] * len(LoaderWords._fields))
+                tally.begin(tally.start._replace(at=self._start.totals.at, words=blank))
+            if lane.words.booked_ns - before.get(serial, 0) >= WAITING_SHARE * since_ns:
+                tally.sample(reader.fetchers_of(lane)[:LANES_READ])
+
+    def _read(self, totals: Totals) -> _Start:
+        words, profile = self._reader.words, self._reader.step.value
+        saved = {Line(x.calling, x.package, x.frame, x.part, 0): x.samples for x in profile.lines} if profile else {}
+        self._samples = dict(list((self._samples | saved).items())[-periods.LINES_FOLLOWED :])
+        return _Start(totals, self._samples, procfs.schedule(words.pid, words.thread_id) or (0.0, 0.0))
+
+    def _read_loaders(self, at: int) -> dict[Tally, Reading]:
+        return {tally: tally.read(self._reader.fetchers_of(tally.lane), at) for tally in self._tallies.values()}
+
+    def _begin(self, start: _Start, readings: dict[Tally, Reading]) -> None:
+        self._start, self._standstill, self._overrun_ns = start, None, 0
+        for tally, reading in readings.items():
+            tally.begin(reading)
+
+    def _period(self, start: _Start, end: _Start, readings: dict[Tally, Reading]) -> Period:
+        def new(word: str, tallies: Sequence[Tally]) -> int:
+            return sum(max(0, getattr(readings[x].words, word) - getattr(x.start.words, word)) for x in tallies)
+
+        reader, everyone = self._reader, list(readings)
+        # In a job that only evaluates, that is its step.
+        training = [tally for tally in everyone if tally.settings.role != "validation"] or everyone
+        validating = [tally for tally in everyone if tally not in training]
+        training = [tally for tally in training if not tally.lane.words.nested]
+        awaited = max(everyone, key=lambda x: (waited_ns(x.start, readings[x]), new("batches", [x])))
+        lanes = reader.fetchers_of(awaited.lane)
+        fetching, workers = (
+            awaited.fetching(lanes, readings[awaited]),
+            [x for x in lanes if x.words.kind == Kind.WORKER],
+        )
+        passed = Totals(*(max(0, ns) for ns in map(sub, end.totals, start.totals)))
+        core_wait_ns, queued_in_fetch_ns = _core_waits_ns(start, end, fetching)
+        fetching = fetching if fetching.workers else fetching._replace(core_wait_ns=queued_in_fetch_ns)
+        spent = Spent(**{name: ns for name, ns in passed._asdict().items() if name in Spent._fields})._replace(
+            core_wait_ns=core_wait_ns,
+            validation_input_ns=new("booked_ns", validating),
+            overrun_ns=min(self._overrun_ns, passed.span_ns),
+            gpu_idle_ns=new("gpu_idle_ns", training),
+            gpu_span_ns=new("gpu_span_ns", training),
+        )
+        lines = [x._replace(ns=(count - start.samples.get(x, 0)) * SLICE_NS) for x, count in end.samples.items()]
+        if spent.gil_ns and reader.step.value and (rival := reader.step.value.rival):
+            lines.append(Line(rival.name, None, rival.frame, "gil", spent.gil_ns))
+        sized = new("sized_batches", training)
+        return Period(
+            start.totals.at,
+            end.totals.at,
+            new("batches", training),
+            spent,
+            max(0, reader.words.rss) or None,
+            max((lane.words.rss for lane in workers[:LANES_READ]), default=0) or None,
+            fetching,
+            periods.largest(line for line in lines if line.ns > 0),
+            self._standstill,
+            procfs.anonymous_bytes(reader.words.pid),
+            max(filter(None, (procfs.anonymous_bytes(lane.words.pid) for lane in workers[:LANES_READ])), default=None),
+            max(map(_epochs_begun, training), default=None),
+            new("sized_elements", training) / sized if sized else None,
+        )
+
+
+def _core_waits_ns(start: _Start, end: _Start, fetching: Fetching) -> tuple[int, int]:
+    """The training thread's, in its step and in fetching. It queues for a core in proportion to what it runs."""
+    ran_ns, queued_ns = (max(0.0, seconds) * SECOND for seconds in map(sub, end.schedule, start.schedule))
+    running = None if fetching.workers or not fetching.loading else fetching.loading.fetch_cpu_fraction
+    in_fetching = min(1.0, running * fetching.wait_ns / ran_ns) if running and ran_ns else 0.0
+    return int(queued_ns * (1 - in_fetching)), int(queued_ns * in_fetching)
+
+
+def _epochs_begun(tally: Tally) -> int:
+    """An iterator that is dropped before its end, as one that is made for each step, has gone through no epoch."""
+    settings, words = tally.settings, tally.lane.words
+    return max(0, words.batches - 1) // settings.length + 1 if settings.length else words.epoch + settings.extra_epochs

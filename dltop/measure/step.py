@@ -1,0 +1,85 @@
+"""How long the step took in some periods, against earlier ones with batches of the same size."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from dltop.snapshot.schema import Period, Step, StepLine
+
+FEW_BATCHES, NO_STEP_MS = 4, 1.0  # quicker steps skip batches, as a resume does
+LATEST = 3
+# A change that has lasted for nine tenths of the run has become the usual.
+QUICK_SHARE, QUICK_WITHIN, QUICK_FOR_S = 0.1, 1.25, 4.0
+SAME_SIZE_FACTOR = 1.25
+
+
+def step_ms(period: Period) -> float | None:
+    """For each batch. One long call between two batches is not the step."""
+    ledger = period.ledger
+    share = ledger.step - max(0.0, period.overrun - ledger.pause - ledger.gc - ledger.ranks)
+    ms = share * ledger.seconds * 1000 / period.batches if period.batches >= FEW_BATCHES else 0
+    return ms if ms >= NO_STEP_MS else None
+
+
+def quantile(weighted: Iterable[tuple[float, float]], share: float) -> float | None:
+    ordered = sorted(weighted)
+    enough = share * sum(weight for _, weight in ordered)
+    reached = accumulate(weight for _, weight in ordered)
+    return next((value for (value, _), so_far in zip(ordered, reached, strict=True) if so_far >= enough), None)
+
+
+def _are_alike(one: Period, other: Period) -> bool:
+    if one.batch_elements and other.batch_elements:
+        return 1 / SAME_SIZE_FACTOR <= one.batch_elements / other.batch_elements <= SAME_SIZE_FACTOR
+    return (one.fetching and one.fetching.loader) == (other.fetching and other.fetching.loader)
+
+
+def _ms_by_line(periods: Sequence[Period]) -> dict[object, float]:
+    seconds: dict[object, float] = defaultdict(float)
+    for period in periods:
+        for line in period.lines:
+            seconds[line.frame[:3], line.calling] += line.share * period.ledger.seconds
+    return {line: total * 1000 / sum(period.batches for period in periods) for line, total in seconds.items()}
+
+
+class Steps:
+    def __init__(self, history: Sequence[Period]) -> None:
+        self._timed = [(period, ms) for period in history if (ms := step_ms(period))]
+        self.quickest_ms = min((ms for _, ms in self._timed), default=None)
+
+    def lately(self, step: Step) -> Step:
+        """The middle one of the latest periods is the present step, so a single long one does not count."""
+        latest = [pair for pair in self._timed[-LATEST:] if _are_alike(pair[0], self._timed[-1][0])]
+        if not latest:
+            return step
+        middle = sorted(latest, key=lambda pair: pair[1])[len(latest) // 2][0]
+        return self.of(middle, step, compared=len(latest) == LATEST)
+
+    def of(self, period: Period, step: Step, compared: bool = True) -> Step:
+        """Adds the period's times to `step`, and to its lines."""
+        if (ms := step_ms(period)) is None:
+            return step
+        alike = [pair for pair in self._timed if compared and _are_alike(pair[0], period)]
+        usual_ms = quantile(((each_ms, each.ledger.seconds) for each, each_ms in alike), QUICK_SHARE)
+        # A job that begins slowly, as while it compiles, has not slowed down.
+        quick = [
+            x for x, x_ms in alike if usual_ms and x_ms <= QUICK_WITHIN * usual_ms and x.began_at < period.began_at
+        ]
+        quick = quick if sum(each.ledger.seconds for each in quick) >= QUICK_FOR_S else []
+        now, earlier = _ms_by_line([period]), _ms_by_line(quick)
+
+        def timed(line: StepLine) -> StepLine:
+            key = line.frame[:3], line.calling
+            return (
+                line._replace(ms=now[key], earlier_ms=earlier.get(key, 0.0) if quick else None) if key in now else line
+            )
+
+        return step._replace(
+            ms=ms,
+            core_wait_ms=min(ms, period.core_wait * period.ledger.seconds * 1000 / period.batches),
+            earlier_ms=usual_ms if quick else None,
+            earlier_ago_s=period.ended_at - quick[-1].ended_at if quick else None,
+            lines=tuple(map(timed, step.lines)),
+        )
