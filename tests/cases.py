@@ -18,6 +18,7 @@ from dltop.snapshot.schema import (
     Ledger,
     Outliers,
     Pause,
+    Period,
     Queue,
     Replicas,
     Restarts,
@@ -38,6 +39,7 @@ SPINNING = {"for_s": 65.0, "cpu_percent": 100.0, "runnable_fraction": 1.0, "fram
 NO_CORES = {"free": 0.1, "idle_on_machine": 0.1, "used": 15.5}
 BURNING = {"runnable_fraction": 0.98}
 STEADY = Ledger(15, 0.01, 0.99)
+RAISED = Failure("exit", 0, exception="KeyError")
 GROWING, FLAT = Trend(5 * MIB, 200 * MIB, 40, True), Trend(0, 0, 40, False)
 
 
@@ -53,6 +55,10 @@ def in_call(operation, sequence=7, function="train_step", **facts):
     """A rank that spins in a sync, with a collective pending."""
     call = Collective(sequence, True, operation, "0", LINE._replace(function=function), 1)
     return {"main": SPINNING, "pause": still(25), "last_collective": call, **facts}
+
+
+def epoch(number, size, seconds=20.0):
+    return Period(1e9 + number * seconds, STEADY._replace(seconds=seconds), 200, anonymous_bytes=size, epochs=number)
 
 
 def peer(number, *loaders, **facts):
@@ -76,17 +82,20 @@ CASES = {
     "worker-spinning": [rank(stuck("spinning"))],
     "worker-stopped": [rank(stuck("stopped"))],
     "batch-lost": [rank(loader(each={"state": "idle", "for_s": 9.0}, queue=Queue(4, 4, None, 1), **WAITING))],
-    "main-stalled": [rank(main=SILENT)],
+    "main-stalled": [rank(main=SILENT, pause=still(25))],
     "main-spinning": [rank(main=SPINNING, pause=still(65))],
     "empty-epochs": [rank(loader(empty_epochs=90), pause=still(12))],
     "collective-mismatch": [peer(0, **in_call("all_reduce")), peer(1, **in_call("barrier"))],
     "rank-mismatch": [
-        peer(0, loader(epoch_counts=(EpochCount(1, 41, False),)), main=IN_COLLECTIVE),
-        peer(1, loader(epoch_counts=(EpochCount(1, 40, True),)), main=IN_COLLECTIVE),
+        peer(0, loader(epoch_counts=(EpochCount(1, 41, False),)), main=IN_COLLECTIVE, pause=still(25)),
+        peer(1, loader(epoch_counts=(EpochCount(1, 40, True),)), main=IN_COLLECTIVE, pause=still(25)),
     ],
-    "worker-died": [rank(loader(failure=Failure("died", 2, worker=1, exit_code=-9), **WAITING))],
-    "worker-error": [rank(loader(failure=Failure("error", 2, worker=1, exception="KeyError")))],
+    "worker-died": [rank(loader(failure=Failure("died", 12, worker=1, exit_code=-9), **WAITING))],
+    "worker-error": [
+        rank(loader(failure=Failure("error", 2, worker=1, exception="KeyError")), status="died", ending=RAISED)
+    ],
     "job-died": [rank(status="died")],
+    "job-terminated": [rank(status="died", ending=Failure("died", 0, exit_code=-15))],
     "too-few-workers": [rank(starved())],
     "cpu-saturated": [rank(starved(BURNING), cpu=NO_CORES)],
     "cpu-restricted": [rank(starved(BURNING), cpu={"usable": 2, "quota": 2.0, "throttled_fraction": 0.9, "free": 0.0})],
@@ -106,7 +115,7 @@ CASES = {
     "copy-on-read": [rank(loader(each={"uss_trend": GROWING, "copy_trend": GROWING, "rss_trend": FLAT}))],
     "worker-leak": [rank(loader(each={"uss_trend": GROWING, "rss_trend": GROWING}), memory={"used_bytes": 63 * GIB})],
     "batches-retained": [rank(memory={"shared_tensor_trend": Trend(10, 300, 30, True), "shared_tensors": 300})],
-    "main-leak": [rank(loader(timeline=Timeline((10,) * 60)), main={"rss_trend": GROWING._replace(span_s=60)})],
+    "main-leak": [rank(history=tuple(epoch(n, GIB + n * 80 * MIB) for n in range(1, 6)))],
     "descriptor-leak": [
         rank(main={"descriptors": Descriptors(300, 1024, Trend(10, 200, 20, True), "/a", 280, "copies")})
     ],
@@ -122,6 +131,8 @@ CASES = {
     "shared-file-offset": [
         rank(loader(checks=DataChecks(files=(SharedFile("/a.zip", "Photos.zip", False, 2, 2, 4),))))
     ],
+    "errors-skipped": [rank(loader(errors=4, failure=Failure("error", 40, 300, 1, sample=413, exception="OSError")))],
+    "memory-growing": [rank(loader(timeline=Timeline((10,) * 60)), main={"rss_trend": GROWING._replace(span_s=60)})],
     "step-overhead": [rank(run_ledger=STEADY, step=Step(pauses=3, pause_share=0.6, pause_line=StepLine(LINE, 0.6)))],
     "too-many-workers": [rank(loader(16))],
     "unpinned-memory": [rank(loader(gpu_idle=GpuIdle(0, 0, 0), batch_bytes=64 * MIB))],
@@ -146,7 +157,7 @@ SOUND = {
     "a compile": [rank(main=SPINNING, pause=still(3, for_s=400, witness="code"))],
     "one long call that is still young": [rank(main=SPINNING, pause=still(50))],
     "a sync as long as this job's always are": [rank(main=SPINNING, pause=still(100, longest_still_s=90))],
-    "a spin while a child builds": [rank(main=SPINNING, pause=still(100), helpers_cpu_percent=90.0)],
+    "a spin while a child builds": [rank(main=SPINNING, pause=still(50, helped=True))],
     "a notebook that waits": [rank(main=SILENT, pause=still(0, for_s=9000, witness="prompt"))],
     "an empty validation set": [rank(loader(), loader(name="val", batches=0, empty_epochs=9), pause=still(0.1))],
     "a rank that spins while another validates": [
@@ -160,9 +171,6 @@ SOUND = {
     "a starved validation with more batches than training": [
         rank(loader(run=WholeRun(900, 10, 0.01, active_s=880)), VALIDATION._replace(batches=5000))
     ],
-    "a pause as long as earlier ones between epochs": [
-        rank(loader(run=WholeRun(longest_pause_s=35)), main={**SILENT, "for_s": 34.0, "idle_s": 34.0, "quiet_s": 0.0})
-    ],
     "GPU work outside the loader after an uneven epoch": [
         peer(
             number,
@@ -172,25 +180,32 @@ SOUND = {
         )
         for number in range(2)
     ],
-    "a helper process that its parent ended": [rank(), rank(number=1, status="died")],
+    "a helper process that its parent ended": [
+        rank(),
+        rank(number=1, status="died", ending=Failure("died", 0, exit_code=-15)),
+    ],
     "one restart in a long epoch": [rank(starved(long_wait_fraction=0.05, restarts=Restarts(1, 6, 900, 0.95)))],
     "a prefetching thread that waits": [rank(starved(background=True))],
     "a long step that uses the CPU": [rank(main={"for_s": 300.0})],
-    "a long step on the GPU": [rank(main=SILENT, gpu=Gpu(utilization_percent=99))],
-    "waiting for compile workers": [rank(main=SILENT, helpers_cpu_percent=400.0)],
-    "a sleep of some seconds": [rank(main={**SILENT, "blocked_on": BlockedOn("sleep", timed=True)})],
-    "a silence that this job has had before": [rank(main=SILENT, longest_quiet_s=15.0)],
+    "a long step on the GPU": [rank(main=SILENT, pause=still(25), gpu=Gpu(utilization_percent=99))],
+    "waiting for compile workers": [rank(main=SILENT, pause=still(25, helped=True))],
+    "a sleep of some seconds": [rank(main={**SILENT, "blocked_on": BlockedOn("sleep", timed=True)}, pause=still(25))],
+    "a silence that this job has had before": [rank(main=SILENT, pause=still(25, longest_still_s=15.0))],
     "a slow fetch that nobody waits for": [rank(stuck("blocked")._replace(phase="outside"))],
-    "an error that the job got over": [rank(loader(failure=Failure("error", 40, batches_since=300)))],
+    "an error that the loop may be handling": [
+        rank(loader(errors=1, failure=Failure("error", 1, exception="OSError")))
+    ],
+    "a job that overfits one batch": [rank(loader(batches=1, for_s=900.0), pause=still(0.1), optimizer_steps=9000)],
+    "a loop with no loader": [rank(pause=still(0.1), optimizer_steps=9000)._replace(loaders=())],
     "the pages of a mapped file": [rank(loader(each={"uss_trend": GROWING, "copy_trend": FLAT, "rss_trend": FLAT}))],
     "a jump at start-up, then a trickle": [rank(loader(each={"rss_trend": Trend(40 << 10, 200 * MIB, 40, True)}))],
     "a pool of open shards": [
         rank(loader(each={"descriptors": Descriptors(300, 1024, Trend(2, 200, 99, True), "/*.tar", 280, "files")}))
     ],
     "growth that is still young": [rank(loader(each={"rss_trend": GROWING._replace(span_s=20)}))],
-    "a barrier while rank 0 checkpoints": [peer(0, main={"for_s": 60.0}), peer(1, main=IN_COLLECTIVE)],
+    "a barrier while rank 0 checkpoints": [peer(0, main={"for_s": 60.0}), peer(1, main=IN_COLLECTIVE, pause=still(25))],
     "a rank that has joined while another trains on": [
         peer(0, loader(epoch_counts=(EpochCount(1, 90, False),))),
-        peer(1, loader(epoch_counts=(EpochCount(1, 40, True),)), main=IN_COLLECTIVE),
+        peer(1, loader(epoch_counts=(EpochCount(1, 40, True),)), main=IN_COLLECTIVE, pause=still(25)),
     ],
 }

@@ -1,12 +1,14 @@
 """Made-up periods of a long run, and a real run file that holds them."""
 
 import random
+import signal
 
-from dltop.hook.core.history import PeriodWriter
+from dltop.keeper.history import PeriodWriter
+from dltop.keeper.periods import Fetching, Line, Period, Spent, Standstill, is_open, joined
 from dltop.record.documents import About
 from dltop.record.format2 import HEADER, HISTORY_LANE
-from dltop.record.periods import Fetching, Period, Place, Spent, Standstill
 from dltop.record.writer import RunFile
+from dltop.snapshot.schema import Cpu, Loading, Stages
 
 SECOND, HOUR, DAY, WEEK = 10**9, 3600, 86_400, 7 * 86_400
 BEGAN = 1_700_000_000
@@ -14,9 +16,22 @@ DECODE = ("/code/data.py", 30, "decode")
 DOWNLOAD = ("/code/data.py", 52, "download")
 BACKWARD = ("/code/train.py", 80, "train")
 LOG = ("/code/train.py", 91, "log_history")
+FREE = Cpu(16, 16, 8, 16, None, None, 5.0, 11.0, 11.0)
 
 
-def period(at, seconds=5, waits=0.02, step_ms=100, pause=0.0, line=DECODE, step_line=BACKWARD, fetching=None, **spent):
+def period(
+    at,
+    seconds=5,
+    waits=0.02,
+    step_ms=100,
+    pause=0.0,
+    line=DECODE,
+    step_line=BACKWARD,
+    fetching=None,
+    loading=None,
+    elements=None,
+    **spent,
+):
     """`spent` gives other parts as shares."""
     ns = int(seconds * SECOND)
     step = 1 - waits - pause - sum(spent.get(part, 0) for part in ("gc", "ranks"))
@@ -24,7 +39,8 @@ def period(at, seconds=5, waits=0.02, step_ms=100, pause=0.0, line=DECODE, step_
     busy = 0.98 if waits > 0.1 else 0.5
     work = Fetching(
         "train", 4, int(waits * ns), span_ns=ns, busy_ns=int(busy * ns), cpu_ns=int(busy * ns), fetches=batches / 4,
-        staged_ns=ns, stages=(Place(line[2], None, line, "fetch", ns),),
+        staged_ns=ns, stages=(Line(line[2], None, line, "fetch", ns),),
+        loading=Loading(Stages(0.1, 300, 5, 1, 1, None, 200, step_ms), 1.0, cpu=FREE)._replace(**loading or {}),
     )  # fmt: skip
     return Period(
         int(at * SECOND),
@@ -34,7 +50,8 @@ def period(at, seconds=5, waits=0.02, step_ms=100, pause=0.0, line=DECODE, step_
         2 << 30,
         1 << 30,
         work._replace(**{f"{name}_ns": int(share * ns) for name, share in (fetching or {}).items()}),
-        (Place(None, None, step_line, "step", int(step * ns)),),
+        (Line(None, None, step_line, "step", int(step * ns)),),
+        elements=elements,
     )
 
 
@@ -74,12 +91,15 @@ class MadeUpRun:
     def __init__(self, **about):
         self.file = RunFile()
         self.file.header.write("about", About(host="node", **about))
-        self.writer = PeriodWriter(self.file.address.map(self.file.add_lane(HISTORY_LANE), HISTORY_LANE))
+        self.writer = PeriodWriter(self.file.address.descriptor, self.file.add_lane(HISTORY_LANE))
 
     def end(self, periods=(), killed=False):
-        for each in periods:
-            self.writer.add(each)
+        latest = None
+        for each in periods:  # the keeper lets a period with few batches run on
+            latest = joined(latest, each) if latest and is_open(latest) else each
+            self.writer.add(latest)
         words, last = self.file.header.words, self.writer.periods.all[-1].ended
         words[HEADER.started], words[HEADER.started_wall] = 0, BEGAN * SECOND
         words[HEADER.heartbeat], words[HEADER.ended] = last, 0 if killed else last
+        words[HEADER.exit_code], words[HEADER.exit_seen] = -signal.SIGKILL * killed, True
         return self.file.path

@@ -3,10 +3,11 @@
 from screens import hung
 from snapshots import judged, loader, rank, starved
 
+from dltop.diagnose.verdict import diagnose
 from dltop.feed.alerts import Alerts
 from dltop.snapshot.schema import Failure, Host
 
-HUNG, SLOW, DEAD = hung(), judged(rank(starved())), judged(rank(status="died"))
+HUNG, SLOW, DEAD = diagnose(hung()._replace(hung_after_s=0)), judged(rank(starved())), judged(rank(status="died"))
 
 
 def moving(batches):

@@ -9,7 +9,8 @@ import pytest
 from weeks import SECOND, MadeUpRun, stretch
 
 from dltop.collect.jobs import left_behind
-from dltop.record import copies, folder, pruning
+from dltop.probes import procfs
+from dltop.record import clock, copies, folder, pruning
 from dltop.record.documents import About, Incident
 from dltop.record.format2 import HEADER
 
@@ -22,7 +23,7 @@ def ran(monkeypatch, runs):
     monkeypatch.setattr(left_behind, "_writer_of", lambda run: None)  # this process holds them all open
     monkeypatch.setattr(folder, "in_use", lambda path: False)
 
-    def leave(pid, ago=500, how="well", parts=(FINE,), copy=True, **about):
+    def leave(pid, ago=500, how="well", parts=(FINE,), copy=True, provisional=False, **about):
         run = MadeUpRun()
         path = Path(run.end(stretch(*parts), killed=how not in ("well", "raised")))
         header, words = run.file.header, run.file.header.words
@@ -30,10 +31,11 @@ def ran(monkeypatch, runs):
         words[HEADER.pid], words[HEADER.alive_at] = pid, words[HEADER.heartbeat]
         words[HEADER.started_wall] = int((time.time() - ago) * SECOND) - words[HEADER.heartbeat]
         words[HEADER.gone_at] = 0 if how == "running" else words[HEADER.heartbeat]
+        words[HEADER.exit_seen], words[HEADER.provisional] = how != "running", provisional
         if how == "raised":
             header.write("ending", Incident("exit", 0, exception="ValueError", message="loss is NaN"))
         if copy:
-            copies.write(path.name, path.read_bytes())
+            copies.write(copies.place(), path.name, path.read_bytes())
             path.unlink()
             path = Path(copies.place(), path.name + ".gz")
         os.utime(path, (time.time() - ago,) * 2)
@@ -45,6 +47,10 @@ def ran(monkeypatch, runs):
 @pytest.fixture
 def report(command):
     return lambda *arguments, **options: json.loads(command("report", "--json", *arguments, **options).out)
+
+
+def prune_copies():
+    copies.prune(copies.place(), copies.most_bytes())
 
 
 def pids(rows):
@@ -84,9 +90,9 @@ def test_a_fresh_copy_of_a_running_job_is_no_crash_and_a_stale_one_says_what_is_
     fresh = ran(10, ago=20, how="running")
     assert "RUNNING  the job still ran on node1" in command("report", fresh, "--fail-on", "crashed,hung").out
     hung = ran(11, ago=20, how="running", parts=(FINE, (60, {"waits": 1, "still": {"loader": "train", "worker": 0}})))
-    assert report(hung, "--fail-on", "hung", status=3)["findings"][0]["code"] == "worker-blocked"
+    assert report(hung, "--fail-on", "stalled", status=3)["findings"][0]["code"] == "worker-blocked"
     assert "still ran when it was last copied" in report(ran(12, ago=900, how="running"))["ranks"][0]["notes"][0]
-    assert [row["state"] for row in report("--list")["runs"]] == ["running", "running", "crashed"]
+    assert [row["state"] for row in report("--list")["runs"]] == ["running", "running", "gone"]
 
 
 def test_a_sweep_has_every_trial_with_failed_ones_first(ran, command, report):
@@ -113,6 +119,26 @@ def test_an_array_is_a_sweep_and_each_task_has_its_own_report(ran, report):
     assert len(report("--slurm", 100)["trials"]) == 3 and pids(report("--slurm", "100_1")["ranks"]) == [11]
 
 
+def test_two_containers_with_the_same_pids_are_told_apart(ran, report):
+    same = {"boot": clock.boot_id(), "host": os.uname().nodename, "ancestors": (4194400,), "ancestor_starts": (5,)}
+    ran(4194401, ago=50, pid_space=procfs.pid_space(), **same)
+    ran(4194401, ago=10, how="raised", pid_space="another", **same)
+    for pid in (4194400, 4194401):
+        assert (lambda found: (found["state"], found["trials"]))(report("--pid", pid)) == ("finished", [])
+
+
+def test_the_ranks_of_two_containers_are_two_jobs(ran, report):
+    for space in "ab":
+        ran(7, rank="ab".index(space), world_size=2, job="MASTER_ADDR=localhost MASTER_PORT=29500", pid_space=space)
+    assert [row["ranks"] for row in report("--list")["runs"]] == [1, 1]
+
+
+def test_a_task_that_failed_in_its_start_up_is_not_hidden_by_one_that_ran(ran, report):
+    ran(10, slurm_jobs=("101", "100_0"))
+    ran(11, how="raised", provisional=True, slurm_jobs=("102", "100_1"))
+    assert [row["state"] for row in report("--slurm", 100)["trials"]] == ["crashed", "finished"]
+
+
 def test_a_report_fits_two_screens_however_much_happened(ran, command):
     spells = [(60, {}), (30, {"waits": 0.7})] * 30
     for number in range(8):
@@ -127,7 +153,7 @@ def test_a_report_fits_two_screens_however_much_happened(ran, command):
 def test_failures_are_pruned_last_but_never_push_out_the_newest(ran, runs, monkeypatch, copy):
     monkeypatch.setattr(copies, "MOST_FILES", 6)
     monkeypatch.setattr(pruning, "DEAD_RUNS_KEPT", 6)
-    prune = copies.prune if copy else lambda: pruning.prune(str(runs))
+    prune = prune_copies if copy else lambda: pruning.prune(str(runs))
     files = [ran(n, 900 - n, "raised" if n in (0, 2) else "well", copy=copy) for n in range(10)]
     prune()
     assert [n for n, file in enumerate(files) if file.exists()] == [0, 2, 6, 7, 8, 9]
@@ -139,12 +165,12 @@ def test_failures_are_pruned_last_but_never_push_out_the_newest(ran, runs, monke
 def test_copies_stay_within_their_bytes_and_other_files_are_left(ran, monkeypatch):
     monkeypatch.setenv("DLTOP_KEEP", "1")
     for number in range(5):
-        copies.write(f"run-{number}-00000000.dltop", os.urandom(300_000))
+        copies.write(copies.place(), f"run-{number}-00000000.dltop", os.urandom(300_000))
     (notes := Path(copies.place(), "notes.part")).touch()
     (abandoned := Path(copies.place(), "run-1-00000001.dltop.part")).touch()
     for path in (notes, abandoned):
         os.utime(path, (0, 0))
-    copies.prune()
+    prune_copies()
     assert len(folder.run_files(copies.place())) == 3 and notes.exists() and not abandoned.exists()
 
 

@@ -4,6 +4,7 @@ import math
 import random
 
 import pytest
+from cases import CASES, epoch
 from snapshots import GIB, MIB, judged, loader, rank
 
 from dltop.measure.series import Growth
@@ -45,10 +46,45 @@ def swing(seed, size):
     return lambda: chance.random() * size
 
 
-def test_a_leak_in_the_training_process_is_named_and_stays_named():
-    found = alarms(lambda at: GIB + at * 10 * MIB, in_main)
-    assert list(found) == list(range(50, 400, 2))
-    assert "now by 10 MiB/s (1.0 MiB a batch); at this rate the cgroup's 64 GiB is full in 96 min" in found[50].summary
+def test_growth_is_advice_until_memory_will_run_out_within_ten_times_what_was_seen():
+    found = alarms(lambda at: GIB + at * 10 * MIB, in_main, 700)
+    assert list(found) == list(range(50, 700, 2))
+    assert "now by 10 MiB/s; the cgroup's 64 GiB is full in 96 min" in found[50].summary
+    assert all(finding.code == ("memory-growing" if at < 574 else "main-leak") for at, finding in found.items())
+
+
+def by_epoch(size, seconds=300, epoch_s=15):
+    """The moments at which the history shows a leak."""
+    history = [epoch(1 + at // epoch_s, GIB + int(size(at)), 5.0)._replace(began_at=at) for at in range(0, seconds, 5)]
+    ranks = (rank(history=tuple(history[: count + 1])) for count in range(len(history)))
+    return [5 * count for count, each in enumerate(ranks) if judged(each).state == "leak"]
+
+
+@pytest.mark.parametrize(
+    "size", [lambda at: at // 15 * 80 * MIB, lambda at: (at + 5) // 15 * 80 * MIB, lambda at: at * 5 * MIB]
+)
+def test_growth_through_three_epochs_is_a_leak_and_stays_one(size):
+    assert by_epoch(size) == list(range(45, 300, 5))
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        lambda at: min(at, 35) * 20 * MIB,
+        lambda at: (1 - math.exp(-at / 20)) * GIB,
+        lambda at: at % 15 * 40 * MIB,
+        lambda at: GIB * (at > 100),
+        lambda at: at * MIB // 10,
+    ],
+    ids=["a buffer", "an allocator", "given back", "one jump", "a trickle"],
+)
+def test_growth_that_ends_or_is_tiny_is_no_leak_by_the_epoch(size):
+    assert not by_epoch(size)
+
+
+def test_a_report_keeps_a_leak_without_making_it_the_state():
+    snapshot = judged(CASES["main-leak"][0]._replace(status="finished"))
+    assert (snapshot.state, [finding.code for finding in snapshot.findings]) == ("finished", ["main-leak"])
 
 
 def test_a_leak_that_begins_late_is_found():
@@ -90,29 +126,16 @@ def test_growth_while_no_batch_flows_is_no_leak():
     assert not judged(rank(compiled, main={"rss_trend": Trend(9 * MIB, 600 * MIB, 70, True)})).findings
 
 
-@pytest.mark.parametrize("epoch_s", [20, 50, 170])
-def test_a_cache_of_the_dataset_stops_with_the_first_epoch_and_a_leak_does_not(epoch_s):
-    assert not alarms(lambda at: min(at, epoch_s) * 10 * MIB, in_workers(epoch_s))
-    found = alarms(lambda at: at * 10 * MIB, in_workers(epoch_s))
-    assert epoch_s < min(found) <= 1.6 * epoch_s
-    assert "it has not stopped by epoch 2" in found[min(found)].summary
-
-
-def test_workers_that_end_with_each_epoch_give_their_memory_back():
-    assert not alarms(lambda at: at % 100 * 10 * MIB, in_workers(100, persistent=False))
-
-
 @pytest.mark.parametrize(
-    ("epoch_s", "per_s", "words"),
+    ("per_s", "code", "words"),
     [
-        (100, 512 * MIB, "at this rate the cgroup's 64 GiB is full in 56 s"),
-        (1230, 10 * MIB, "a cache of the dataset would stop with this epoch, in 20 min and after 23 GiB more"),
+        (512 * MIB, "worker-leak", "the cgroup's 64 GiB is full in 56 s"),
+        (200 * MIB, "memory-growing", "a cache would be full in 70 s, after 27 GiB more"),
     ],
 )
-def test_a_first_epoch_is_not_waited_out_when_much_is_at_stake(epoch_s, per_s, words):
-    found = alarms(lambda at: at * per_s, in_workers(epoch_s), 90)
-    assert list(found) == list(range(30, 90, 2))
-    assert words in found[30].summary
+def test_growth_that_stops_with_the_epoch_is_a_leak_only_if_memory_runs_out_first(per_s, code, words):
+    found = alarms(lambda at: at * per_s, in_workers(100), 40)
+    assert min(found) == 30 and found[30].code == code and words in found[30].summary
 
 
 def test_a_job_that_was_killed_as_it_grew_is_told_so():

@@ -10,9 +10,11 @@ from weeks import BEGAN, DAY, DOWNLOAD, LOG, SECOND, MadeUpRun, period, stretch,
 
 from dltop.collect.job import EndedJob
 from dltop.diagnose.history import remember, with_incidents
+from dltop.export.story import largest_saving
 from dltop.feed.local import LocalFeed
-from dltop.record import periods
-from dltop.snapshot.schema import PastFinding
+from dltop.keeper import periods
+from dltop.record.format2 import PERIOD_SLOTS
+from dltop.snapshot.schema import Cpu, Outliers, PastFinding, Restarts, SlowSample, Stages
 
 FINE, SLOW = {}, {"waits": 0.7, "line": DOWNLOAD}
 STUCK = {"waits": 1.0, "still": {"loader": "train", "worker": 2, "sample": 77}}
@@ -53,7 +55,7 @@ def test_the_slots_hold_the_whole_run_after_every_write(parts):
             assert sum(each.ended - each.began for each in whole) >= at * SECOND
             slots[slot] = written
         at += seconds
-    assert periods.in_order(slots.values()) == kept.all and max(slots) < kept.SLOTS
+    assert periods.in_order(slots.values()) == kept.all and max(slots) < PERIOD_SLOTS
     assert sum(each.spent.input_ns for each in kept.all) == sum(period(0, *part).spent.input_ns for part in parts)
 
 
@@ -61,10 +63,18 @@ def test_the_slots_hold_the_whole_run_after_every_write(parts):
     ("facts", "code", "function"),
     [
         (SLOW, "too-few-workers", "download"),
-        ({**SLOW, "fetching": {"core_wait": 0.5}}, "cpu-saturated", "download"),
-        ({**SLOW, "fetching": {"sampler": 0.6}}, "slow-sampler", None),
-        ({**SLOW, "fetching": {"starting": 0.6}}, "worker-startup", None),
-        ({**SLOW, "fetching": {"receiving": 0.6, "busy": 0.1}}, "slow-handoff", None),
+        ({**SLOW, "loading": {"cpu": Cpu(16, 16, 8, 16, None, None, 16, 0, 0)}}, "cpu-saturated", "download"),
+        ({**SLOW, "loading": {"cpu": Cpu(2, 2, 2, 16, None, None, 2, 0, 14)}}, "cpu-restricted", "download"),
+        (
+            {**SLOW, "loading": {"cpu": Cpu(4, 4, 4, 4, used=4), "active_threads": 8}},
+            "thread-oversubscription",
+            "download",
+        ),
+        ({**SLOW, "loading": {"disk_wait_fraction": 0.9}}, "slow-storage", "download"),
+        ({**SLOW, "loading": {"stage_ms": Stages(190, 5, 1, 1, 1, None, 200, 100)}}, "slow-sampler", "download"),
+        ({**SLOW, "loading": {"stage_ms": Stages(0, 5, 300, 1, 1, None, 200, 100)}}, "slow-collate", "download"),
+        ({**SLOW, "loading": {"outliers": Outliers(2, 0.9, 3, SlowSample(213, 4000, 1))}}, "slow-sample", "download"),
+        ({**SLOW, "loading": {"restarts": Restarts(9, 0.3, 0.5, 0.9, dropped_after=1)}}, "iterator-restarted", None),
         ({**SLOW, "fetching": {"busy": 0.1}}, "input-wait", "download"),
         ({"gc": 0.5}, "gc-pauses", None),
         ({"step_ms": 400, "step_line": LOG}, "step-slowed", "log_history"),
@@ -92,6 +102,7 @@ def test_a_spell_is_one_incident_with_its_cause_and_line(facts, code, function):
         [(100, FINE), (60, {"step_ms": 1000, "overrun": 0.88}), (100, FINE)],
         [(100, FINE), (45, {**STANDS, "still": {"cpu_share": 1.0}}), (100, FINE)],
         [(100, FINE), (45, {**STANDS, "still": {"usual_ns": 40 * SECOND}}), (100, FINE)],
+        [(100, {"elements": 3e4}), (100, {"elements": 12e4, "step_ms": 400})],
     ],
     ids=[
         "a hiccup",
@@ -104,6 +115,7 @@ def test_a_spell_is_one_incident_with_its_cause_and_line(facts, code, function):
         "long calls between quick steps",
         "a native call of 45 s",
         "a pause like earlier ones",
+        "larger images",
     ],
 )
 def test_look_alikes_are_no_incident(parts):
@@ -154,3 +166,10 @@ def test_what_a_viewer_saw_of_a_spell_joins_its_record():
     record = PastFinding(100, 135, episodes[0].finding, 20.0)
     (incident,) = with_incidents(episodes, [record], judged(time=300))
     assert (*incident[:2], incident.lost_s, incident.finding.code) == (100, 135, 20.0, "cpu-saturated")
+
+
+def test_a_report_calls_a_long_stall_hung_and_advises_on_that_first():
+    with closing(LocalFeed(EndedJob([MadeUpRun().end(stretch((3000, SLOW), (400, STUCK)), killed=True)]))) as feed:
+        snapshot = feed.snapshot()
+    assert [past.finding.state for past in snapshot.earlier if past.lost_s] == ["slow", "hung"]
+    assert largest_saving(snapshot).finding.code == "worker-blocked"

@@ -3,19 +3,35 @@
 import re
 
 import pytest
-from cases import BURNING, CASES, NO_CORES, SILENT, SOUND, SPINNING, WAITING, in_call, peer, still, stuck
+from cases import (
+    BURNING,
+    CASES,
+    IN_COLLECTIVE,
+    NO_CORES,
+    SILENT,
+    SOUND,
+    SPINNING,
+    WAITING,
+    epoch,
+    in_call,
+    peer,
+    still,
+    stuck,
+)
 from harness import ROOT
 from snapshots import GIB, LINE, MIB, judged, loader, rank, starved
 
 from dltop.diagnose import stalls
 from dltop.diagnose.causes import STATE_OF
 from dltop.diagnose.history import remember
+from dltop.diagnose.verdict import diagnose
 from dltop.export import markdown, text
 from dltop.measure.series import Growth
 from dltop.snapshot import frames
 from dltop.snapshot.schema import (
     Advice,
     BlockedOn,
+    Collective,
     Failure,
     Frame,
     Gpu,
@@ -23,10 +39,13 @@ from dltop.snapshot.schema import (
     Percentiles,
     Snapshot,
     Stages,
+    Standstill,
     WholeRun,
 )
 from dltop.view.lines import plain
 from dltop.view.verdict import sentences
+
+PROVEN = ("rank-mismatch", "collective-mismatch", "empty-epochs")
 
 
 @pytest.mark.parametrize("code", STATE_OF)
@@ -34,7 +53,58 @@ def test_each_cause_is_found_alone(code):
     snapshot = judged(*CASES[code])
     own_cause = ["too-few-workers"] if code == "rank-straggler" else []
     assert [finding.code for finding in snapshot.findings] == [code, *own_cause]
-    assert snapshot.state == STATE_OF[code]
+    assert snapshot.state == ("hung" if code in PROVEN else STATE_OF[code])
+
+
+@pytest.mark.parametrize(
+    "code", [code for code, state in STATE_OF.items() if state == "stalled" and code not in PROVEN]
+)
+def test_a_stall_without_proof_is_hung_only_after_its_time_and_says_the_same(code):
+    stalled = judged(*CASES[code]).findings[0]
+    for more_s, state in ((1, "stalled"), (0, "hung")):
+        snapshot = diagnose(Snapshot(ranks=tuple(CASES[code]), hung_after_s=(stalled.for_s or 0) + more_s))
+        assert (snapshot.state, snapshot.findings) == (state, (stalled._replace(state=state),))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"last_collective": Collective(7, True, "barrier", "1")},
+        {"last_collective": Collective(7, True, "recv", "0")},
+        {"last_collective": None, "main": IN_COLLECTIVE},
+    ],
+    ids=["another group", "a receive", "no record"],
+)
+def test_different_calls_are_no_proof_unless_they_contradict(other):
+    assert judged(peer(0, **in_call("all_reduce")), peer(1, **in_call("barrier") | other)).state == "stalled"
+
+
+@pytest.mark.parametrize(("living", "state"), [(0, "hung"), (1, "stalled")])
+def test_a_wait_for_a_child_that_has_died_is_proof_if_no_other_could_answer(living, state):
+    pause = still(25, dead_child=Failure("died", 0, pid=77, exit_code=-9), live_children=living)
+    (finding,) = judged(rank(main=SILENT, pause=pause)).findings
+    assert finding.state == state and "77 was killed by SIGKILL" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("ranks", "state"),
+    [
+        ([{"status": "gone"}], "gone"),
+        ([{"status": "finished"}, {"status": "gone"}], "gone"),
+        ([{"status": "died", "ending": Failure("died", 0, exit_code=143)}] * 2, "finished"),
+        ([{"status": "died", "ending": Failure("died", 0, exit_code=code)} for code in (-15, -9)], "crashed"),
+    ],
+)
+def test_how_a_job_has_ended(ranks, state):
+    assert judged(*(peer(number, **facts) for number, facts in enumerate(ranks))).state == state
+
+
+@pytest.mark.parametrize(("function", "state"), [("open_shard", "fetching"), ("decode", "blocked")])
+def test_a_long_fetch_excuses_later_ones_only_in_its_own_function(function, state):
+    earlier = Standstill(0, 39, 0.1, 0, LINE._replace(function="open_shard"), "train")
+    now = {"stopped_s": 0.0, "for_s": 20, "epoch_batches": 9, "frame": LINE._replace(function=function)}
+    job = rank(loader(1, now, run=WholeRun(longest_fetch_s=40)), history=(epoch(1, GIB)._replace(standstill=earlier),))
+    assert stalls.marked(Snapshot(ranks=(job,))).ranks[0].loaders[0].workers[0].state == state
 
 
 @pytest.mark.parametrize("situation", SOUND)
@@ -76,8 +146,8 @@ def test_a_source_that_spins_on_a_crowded_machine_is_not_called_blocked():
 @pytest.mark.parametrize(
     ("gpu", "usual", "state"),
     [
-        (Gpu(utilization_percent=100, power_w=100), Gpu(utilization_percent=90, power_w=600), "hung"),
-        (Gpu(utilization_percent=100, power_w=100, power_limit_w=700), None, "hung"),
+        (Gpu(utilization_percent=100, power_w=100), Gpu(utilization_percent=90, power_w=600), "stalled"),
+        (Gpu(utilization_percent=100, power_w=100, power_limit_w=700), None, "stalled"),
         (
             Gpu(utilization_percent=100, power_w=620, power_limit_w=700),
             Gpu(utilization_percent=90, power_w=600),
@@ -89,29 +159,29 @@ def test_a_source_that_spins_on_a_crowded_machine_is_not_called_blocked():
 def test_a_gpu_that_is_fully_used_at_low_power_confirms_a_spin_sooner(gpu, usual, state):
     snapshot = judged(rank(main=SPINNING, pause=still(26), gpu=gpu, usual_gpu=usual))
     assert snapshot.state == state
-    if state == "hung":
-        assert "a step usually takes 99 ms; the GPU is at 100% and 100 W" in snapshot.findings[0].summary
-        assert ("against 90% and 600 W" in snapshot.findings[0].summary) == bool(usual)
+    if state == "stalled":
+        assert "A step usually takes 99 ms. The GPU is at 100% and 100 W" in snapshot.findings[0].evidence
+        assert ("against 90% and 600 W" in snapshot.findings[0].evidence) == bool(usual)
 
 
 @pytest.mark.parametrize(("percent", "seconds"), [(1, 25), (99, 65)])
 def test_another_programs_use_of_the_gpu_hides_no_hang(percent, seconds):
-    assert judged(rank(main=SILENT, pause=still(seconds), gpu=Gpu(utilization_percent=percent))).state == "hung"
+    assert judged(rank(main=SILENT, pause=still(seconds), gpu=Gpu(utilization_percent=percent))).state == "stalled"
 
 
 def test_a_busy_loop_may_be_the_whole_work_of_a_job_that_has_no_loader():
     looping = rank(main=SPINNING, pause=still(99, places=3))
-    assert (judged(looping).state, judged(looping._replace(loaders=())).state) == ("hung", "starting")
+    assert (judged(looping).state, judged(looping._replace(loaders=())).state) == ("stalled", "starting")
 
 
-@pytest.mark.parametrize("unread", [{"main": {"cpu_percent": None}}, {"helpers_cpu_percent": None}])
+@pytest.mark.parametrize("unread", [{"main": {"cpu_percent": None}}, {}])
 def test_the_verdict_claims_no_work_that_is_old_or_unmeasured(unread):
     snapshot = judged(rank(pause=still(12, witness="code"), **unread))
-    assert "no sign of work for 12 s" in sentences(snapshot, None)[0]
+    assert "nothing new for 12 s" in sentences(snapshot, None)[0]
 
 
 def test_a_prompt_that_was_last_seen_long_ago_hides_no_hang():
-    assert judged(rank(main=SPINNING, pause=still(65, witness="prompt"))).state == "hung"
+    assert judged(rank(main=SPINNING, pause=still(65, witness="prompt"))).state == "stalled"
 
 
 @pytest.mark.parametrize("odd", range(4))
@@ -132,7 +202,7 @@ def test_the_odd_rank_is_named_whichever_it_is(odd, facts, code, words):
 
 def test_no_rank_is_blamed_when_all_wait_in_the_same_collective():
     snapshot = judged(*(peer(number, **in_call("all_reduce", pause=still(65))) for number in range(2)))
-    assert (snapshot.state, snapshot.findings[0].rank) == ("hung", None)
+    assert (snapshot.state, snapshot.findings[0].rank) == ("stalled", None)
     assert "none is missing" in plain(text.report(snapshot, 200)) and "rank None" not in markdown.markdown(snapshot)
 
 
@@ -219,10 +289,7 @@ def test_swapping_explains_a_starved_loop_unless_it_is_another_programs():
 
 
 def test_a_leak_says_when_the_limit_is_reached():
-    assert (
-        "by 10 MiB/s; at this rate the cgroup's 64 GiB is full in 102 s"
-        in judged(*CASES["worker-leak"]).findings[0].summary
-    )
+    assert "by 10 MiB/s; the cgroup's 64 GiB is full in 102 s" in judged(*CASES["worker-leak"]).findings[0].summary
 
 
 def test_findings_are_remembered_with_their_times():
@@ -252,7 +319,7 @@ def test_findings_are_remembered_with_their_times():
     ],
 )
 def test_when_a_fetch_counts_as_stalled(facts, limit_s, state):
-    run = WholeRun(longest_fetch_s=limit_s and limit_s / stalls.LONGEST_FACTOR)
+    run = WholeRun(longest_fetch_s=limit_s and limit_s / stalls.HISTORY_FACTOR)
     snapshot = Snapshot(ranks=(rank(loader(1, {"stopped_s": 0.0, **facts}, run=run)),))
     assert stalls.marked(snapshot).ranks[0].loaders[0].workers[0].state == state
 

@@ -120,4 +120,4 @@ def test_a_warning_shows_beside_any_verdict_and_leaves_the_state():
     exporter = Exporter()
     exporter.latest = snapshot
     (warned,) = (metric.samples for metric in exporter.collect() if metric.name == "dltop_data_warning")
-    assert [sample.labels["code"] for sample in warned if sample.value] == ["same-order"] and len(warned) == 4
+    assert [sample.labels["code"] for sample in warned if sample.value] == ["same-order"] and len(warned) == 5
