@@ -190,3 +190,17 @@ def chief(snapshot):
 
 def after_batches(feed, count):
     return snapshot_where(feed, lambda snapshot: chief(snapshot) and (chief(snapshot).batches or 0) >= count)
+
+
+def keeper_of(pid):
+    """The one that holds the process's run file."""
+
+    def find():
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                links = map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
+                if "dltop_keeper" in str(process.cmdline()) and any(f"run-{pid}-" in link for link in links):
+                    return process
+        return None
+
+    return until(find)

@@ -68,6 +68,6 @@ def test_a_slow_file_heads_the_slowest_samples(launch, name):
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stuck_file_is_named(launch, name):
     with watching(launch(script("pipelines.py", name, "stuck", 600), stdout=subprocess.DEVNULL).pid) as feed:
-        finding = snapshot_where(feed, lambda snapshot: snapshot.state == "hung", 150).findings[0]
+        finding = snapshot_where(feed, lambda snapshot: snapshot.state == "stalled", 150).findings[0]
     assert finding.code == "worker-blocked" and culprit(name) in finding.summary, finding
     assert finding.file.endswith(culprit(name))

@@ -7,6 +7,8 @@ import ast
 import code
 import ctypes
 import inspect
+import itertools
+import logging
 import multiprocessing
 import os
 import queue
@@ -58,9 +60,57 @@ def fits():
     import torch
 
     torch.set_num_threads(1)
-    model, rows = torch.nn.Linear(1000, 1000), torch.ones(1000, 1000)
+    model, rows = torch.nn.Linear(8, 8), torch.ones(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     while True:
         model(rows).sum().backward()
+        optimizer.step()
+        time.sleep(0.05)
+
+
+def beats():
+    while True:
+        until = time.thread_time() + 0.02
+        while time.thread_time() < until:
+            pass
+        time.sleep(0.1)
+
+
+def beside_helpers():
+    multiprocessing.get_context("fork").Process(target=beats, daemon=True).start()
+    threading.Thread(target=beats, daemon=True).start()
+    for _ in dltop.watch(range(80)):
+        time.sleep(0.1)
+    threading.Event().wait()
+
+
+def retries():
+    logging.basicConfig(filename=os.path.join(os.path.dirname(os.environ["DLTOP_DIR"]), "log"))
+    while True:
+        try:
+            raise ConnectionRefusedError("no answer " * 400)
+        except OSError:
+            logging.exception("once more")
+            time.sleep(0.03)
+
+
+def rewrites():
+    while True:
+        with open(os.path.join(os.path.dirname(os.environ["DLTOP_DIR"]), "checkpoint"), "wb") as file:
+            file.write(bytes(1 << 18))
+            time.sleep(0.2)
+
+
+def outlives_its_child():
+    context = multiprocessing.get_context("fork")
+    answers = context.Queue()
+    context.Process(target=os._exit, args=(3,)).start()
+    answers.get()
+
+
+def evaluates_in_a_child():
+    code = "import dltop, itertools, time\nfor _ in dltop.watch(itertools.count()): time.sleep(0.2)"
+    subprocess.run([sys.executable, "-c", code])
 
 
 def polls():
@@ -96,7 +146,7 @@ def compiles():
 def saves():
     with tempfile.TemporaryFile(buffering=0) as file:
         while True:
-            os.pwrite(file.fileno(), bytes(1 << 18), 0)
+            file.write(bytes(1 << 16))
             time.sleep(0.2)
 
 
@@ -108,15 +158,13 @@ def fills():
 
 
 def builds():
-    subprocess.run([sys.executable, "-Sc", "import time\nwhile True: sum(range(10**6)), time.sleep(0.05)"])
+    code = "import time\nuntil = time.time() + 2.5\nwhile time.time() < until: sum(range(10**6)), time.sleep(0.05)"
+    for unit in itertools.count():
+        subprocess.run([sys.executable, "-Sc", code, str(unit)])
 
 
 def delegates():
-    def work():
-        while True:
-            sum(range(10**6)), time.sleep(0.03)
-
-    threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=compiles, daemon=True).start()
     threading.Event().wait()
 
 

@@ -114,11 +114,11 @@ def test_record_and_replay(job, spawn, tmp_path):
     recorder = spawn([*DLTOP, "record", "--pid", child.pid, "--interval", "0.2", path], stderr=subprocess.PIPE)
     recorder.line("dltop: recording", stream=recorder.popen.stderr)
     with watching(child.pid) as feed:
-        snapshot_where(feed, lambda s: s.state == "hung" and s.findings[0].for_s > 7)
+        snapshot_where(feed, lambda s: s.state == "stalled" and s.findings[0].for_s > 7)
     recorder.popen.send_signal(signal.SIGINT)
     assert recorder.popen.wait(30) == 0
     lines = dltop("replay", path, "--json").stdout
-    assert [json.loads(line)["state"] for line in lines.splitlines()][-1] == "hung"
+    assert [json.loads(line)["state"] for line in lines.splitlines()][-1] == "stalled"
     assert path.stat().st_size < len(lines) / 6
     assert "sample 77" in dltop("report", path).stdout
     assert "exists" in refusal("record", "--pid", child.pid, path)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -28,17 +29,18 @@ from harness import (
     until,
     watching,
 )
+from isolation import needs_namespaces
+from terminal import Terminal
 
 from dltop.record import copies, folder
 
 
 def guard_of(pid):
+    """`pid` is that of `dltop run`."""
+
     def find():
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if {"guard", f"--pid={pid}"} <= set(process.cmdline()) and process.name() != "sh":
-                    return process
-        return None
+        with suppress(psutil.Error):
+            return next((child for child in psutil.Process(pid).children() if "--beside" in child.cmdline()), None)
 
     return until(find)
 
@@ -66,7 +68,7 @@ def recipe(words):
 
 @pytest.mark.slow
 def test_a_night_that_goes_wrong_gives_one_alert_and_a_report_of_it_all(guarded, runs, tmp_path):
-    child = guarded(script("overnight.py"), "--exec", "cat >> alerts")
+    child = guarded(script("overnight.py"), "--hung-after", "12", "--exec", "cat >> alerts")
     child.line("READY")
     told = {}
     with watching(child.pid) as feed:  # only to tell how long each part has lasted
@@ -78,12 +80,13 @@ def test_a_night_that_goes_wrong_gives_one_alert_and_a_report_of_it_all(guarded,
     assert [past.finding.frame.function for past in last.earlier if past.lost_s] == ["read_from_cold_storage"]
     child.tell("hang")
     until(lambda: "the command exited with status 0" in child.log(), explain=child.log)
-    child.stop()
+    os.kill(last.ranks[0].pid, signal.SIGKILL)
+    assert child.popen.wait() == -signal.SIGKILL
     shutil.rmtree(runs)
-    until(lambda: has_ended(child.guard))
     (alert,) = map(json.loads, (tmp_path / "alerts").read_text().splitlines())
     assert alert["state"] == "hung" and child.log().count("ALERT") == 1 and "wait_for_ever" in child.log()
-    report = dltop_json("report")
+    assert child.log().index("stalled, which may pass") < child.log().index("ALERT")
+    report = dltop_json("report", "--hung-after", "8")
     slow, hang, death = report["earlier"]
     assert [past["finding"]["state"] for past in (slow, hang, death)] == ["slow", "hung", "crashed"]
     assert (slow["first_at"], slow["last_at"]) == pytest.approx((told["slow"], told["slow"] + 25), abs=10)
@@ -93,34 +96,89 @@ def test_a_night_that_goes_wrong_gives_one_alert_and_a_report_of_it_all(guarded,
     assert text.index("CRASHED") < text.index("read_from_cold_storage") < text.index("would have saved most")
 
 
-def test_the_job_keeps_its_pid_signals_and_status_and_has_no_child(guarded):
+def test_the_job_keeps_its_group_signals_and_status_and_has_no_child(guarded):
     code = """
 import dltop, os, signal, sys
 list(dltop.watch(range(3)))
 try:
     os.wait()
 except ChildProcessError:
-    print("READY", os.getpid(), open("/proc/self/status").read().split("SigBlk")[1].split("Cap")[0].split(), flush=True)
+    signals = open("/proc/self/status").read().split("SigBlk")[1].split("Cap")[0].split()
+    print("READY", os.getpgrp(), signals, flush=True)
 input()
 sys.exit(7)
 """
-    plain = run([sys.executable, "-c", code], status=1, env={"DLTOP_KEEP": "0"}).stdout.split(maxsplit=2)[2]
+    plain = run([sys.executable, "-c", code], status=1).stdout.split(maxsplit=2)[2]
     for kills_the_guard in (False, True):
         child = guarded([sys.executable, "-c", code])
         assert child.line("READY") == f"{child.pid} {plain.strip()}"
         if kills_the_guard:
             child.guard.kill()
         child.tell()
-        assert child.popen.wait() == 7
-        until(lambda child=child: has_ended(child.guard))
+        assert child.popen.wait() == 7 and has_ended(child.guard)
         assert ("exited with status 7" in child.log()) != kills_the_guard
+
+
+COUNTS_SIGNALS = """
+import os, signal
+numbers = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+print("READY", os.getpid(), flush=True)
+while True:
+    print(signal.sigwait(numbers).numerator, flush=True)
+"""
+
+
+def test_each_signal_reaches_the_job_once_however_it_was_sent(guarded):
+    child = guarded([sys.executable, "-c", COUNTS_SIGNALS])
+    job, parent = int(child.line("READY")), psutil.Process(child.pid)
+
+    def to_each(pid, number):  # as a scheduler does
+        for process in (parent, *(each for each in parent.children() if os.getpgid(each.pid) == pid)):
+            process.send_signal(number)
+
+    names = "TERM INT HUP USR1 QUIT TSTP CONT WINCH CHLD SEGV RTMIN"
+    for number in (getattr(signal, f"SIG{name}") for name in names.split()):
+        for send in (os.killpg, os.kill, to_each):
+            send(child.pid, number)
+            os.kill(child.pid, signal.SIGRTMAX)  # it is passed on last, so a second delivery would show before it
+            assert [int(child.line()), int(child.line())] == [number, signal.SIGRTMAX], (number, send)
+    child.popen.kill()
+    child.popen.wait()
+    os.kill(job, signal.SIGUSR1)
+    assert int(child.line()) == signal.SIGUSR1
+
+
+def test_the_job_has_the_terminal_and_ctrl_z_gives_the_shell_back():
+    code = "print('got', input('ask' + 'ing: ') * 2)"
+    with Terminal(["bash", "--norc"], env={"PS1": "shell> "}) as terminal:
+        terminal.type(shlex.join([*DLTOP, "run", "--guard", sys.executable, "-c", code]) + "\n")
+        terminal.shows("asking:")
+        terminal.type("\x1a")
+        terminal.shows("Stopped")
+        terminal.type("fg\nab\n")
+        terminal.shows("got abab")
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    ("ending", "status", "words"), [("exit(3)", 3, "status 3"), ("os.kill(os.getpid(), 7)", 135, "SIGBUS")]
+)
+def test_the_alert_and_the_copy_are_out_before_a_container_ends(tmp_path, runs, ending, status, words):
+    job = [sys.executable, "-c", f"import dltop, os; list(dltop.watch(range(3))); {ending}"]
+    guard = [*DLTOP, "run", "--guard", "--exec", "sleep 1; cat > alert"]
+    run(["unshare", "--pid", "--fork", "--mount-proc", *guard, *job], status=status, cwd=tmp_path)
+    shutil.rmtree(runs)
+    assert words in (tmp_path / "alert").read_text() and words in dltop("report").stdout
 
 
 def test_a_command_that_fails_or_hangs_does_not_stop_it_and_recoveries_are_logged(spawn, tmp_path):
     job = spawn([*DLTOP, "run", *script("overnight.py")])
     job.line("READY")
     command = "mkdir first || { echo no luck $DLTOP_CODE; exit 9; }; exec sleep 600"
-    guard = spawn([*DLTOP, "guard", "--pid", job.pid, "--stall-after", "2", "--exec", command], cwd=tmp_path)
+    guard = spawn(
+        [*DLTOP, "guard", "--pid", job.pid, "--stall-after", "2", "--hung-after", "0", "--exec", command], cwd=tmp_path
+    )
 
     def logs(words):
         until(lambda: words in guard.line())
@@ -132,8 +190,9 @@ def test_a_command_that_fails_or_hangs_does_not_stop_it_and_recoveries_are_logge
     job.tell("fine")
     logs("recovered")
     job.tell("hang")
-    logs("exited with status 9")
+    logs("exited with status 9; trying again in 2 s")
     logs("no luck worker-blocked")
+    logs("exited with status 9; trying again in 5 s")
 
 
 def test_the_recipe_for_a_webhook_sends_the_jobs_text_as_text(guarded, tmp_path):
@@ -159,14 +218,15 @@ def test_the_recipe_for_a_webhook_sends_the_jobs_text_as_text(guarded, tmp_path)
 def test_the_recipe_for_slurm_spares_a_long_checkpoint_and_requeues_a_hang(guarded, tmp_path):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> asked\n')
     (tmp_path / "scontrol").chmod(0o755)
+    shutil.copy(tmp_path / "scontrol", tmp_path / "scancel")
     options = recipe("scontrol")
-    options[options.index("--after") + 1] = "15"
+    options[options.index("--hung-after") + 1] = "35"
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "4242"}
     child = guarded(script("overnight.py"), *options, env=environment)
     child.line("READY")
     with watching(child.pid) as feed:
         child.tell("stand")  # like a save that shows no sign of work
-        first = snapshot_where(feed, lambda snapshot: snapshot.state == "hung")
+        first = snapshot_where(feed, lambda snapshot: snapshot.state == "stalled")
         snapshot_where(feed, lambda snapshot: snapshot.time > first.time + 5)
         child.tell("fine")
         snapshot_where(feed, lambda snapshot: snapshot.time > first.time + 22)
@@ -174,6 +234,9 @@ def test_the_recipe_for_slurm_spares_a_long_checkpoint_and_requeues_a_hang(guard
     child.tell("hang")
     until(lambda: "the command exited" in child.log())
     assert (tmp_path / "asked").read_text() == "requeue 4242\n"
+    command = options[options.index("--exec") + 1]
+    run(["sh", "-c", command], env=environment | {"SLURM_RESTART_COUNT": "3"}, cwd=tmp_path)
+    assert (tmp_path / "asked").read_text().count("requeue") == 1
 
 
 def test_an_alert_goes_out_while_the_jobs_stderr_is_full(spawn, tmp_path):
@@ -182,7 +245,7 @@ def test_an_alert_goes_out_while_the_jobs_stderr_is_full(spawn, tmp_path):
         while True:
             os.write(writing, bytes(4096))
     os.set_blocking(writing, True)
-    options = ["--guard", "--stall-after", "2", "--exec", "touch alerted"]
+    options = ["--guard", "--stall-after", "2", "--hung-after", "0", "--exec", "touch alerted"]
     child = spawn([*DLTOP, "run", *options, *script("overnight.py")], stderr=writing, cwd=tmp_path)
     guard = guard_of(child.pid)
     child.line("READY")
@@ -200,7 +263,8 @@ def test_it_waits_for_a_script_to_start_its_python_and_ends_with_one_that_never_
     child = guarded(["cat"])
     child.popen.send_signal(signal.SIGINT)
     until(lambda: has_ended(child.guard))
-    assert "ALERT" not in child.log() and "has ended, and how is not known" in child.log()
+    assert "ALERT" not in child.log() and child.popen.wait() == -signal.SIGINT
+    assert "ALERT crashed" in dltop("run", "--guard", "sh", "-c", "exit 4", status=4).stderr
 
 
 @pytest.mark.parametrize(("line", "error"), [("import no_such", "ModuleNotFoundError"), ("def f(:", "SyntaxError")])
@@ -220,31 +284,31 @@ def test_a_python_that_a_script_only_tries_is_no_crash(runs):
     assert "ModuleNotFoundError" in tried.stderr and "ALERT" not in tried.stderr and not runs.exists()
 
 
-def test_a_trial_that_fails_between_two_looks_gets_one_alert(guarded):
+def test_each_trial_that_fails_between_two_looks_gets_one_alert(guarded):
     code = """
 import dltop, multiprocessing
-def trial(rate):
+import os, sys
+def trial(ending):
     for number in dltop.watch(range(3)):
-        1 / rate
+        exec(ending)
 input()
-for rate in (1, 0, 2):
-    process = multiprocessing.get_context("fork").Process(target=trial, args=(rate,))
+for ending in ["1 / 0", "pass", "sys.exit(2)", "os.kill(os.getpid(), 15)", "import ctypes; ctypes.string_at(0)"] * 3:
+    process = multiprocessing.get_context("fork").Process(target=trial, args=(ending,))
     process.start(), process.join()
 """
     child = guarded([sys.executable, "-c", code])
     child.tell()
     until(lambda: has_ended(child.guard))
-    assert child.log().count("ALERT crashed") == 1 and "recovered" not in child.log()
+    assert child.log().count("ALERT crashed") == 9 and "recovered" not in child.log()
 
 
-def test_without_the_hook_it_does_not_call_an_end_finished(spawn):
+def test_without_the_hook_it_still_reads_the_status_of_an_end(spawn):
     job = spawn(script("overnight.py"))
     job.line("READY")
     guard = spawn([*DLTOP, "guard", "--pid", job.pid])
     until(lambda: "the job has no hook" in guard.line())
     job.popen.kill()
-    job.popen.wait()
-    assert guard.line().endswith("the job has ended, and how is not known")
+    assert "ALERT crashed" in guard.line() and "SIGKILL" in guard.line()
 
 
 def test_the_command_runs_though_the_jobs_stderr_is_closed(tmp_path):

@@ -19,7 +19,7 @@ def test_a_blocked_worker_is_named_with_its_sample_line_and_peer(job, hooked, me
         diagnosed(feed, "worker-blocked", function="read_reply")
         snapshot = snapshot_where(feed, lambda s: f"socket to 127.0.0.1:{port}" in s.findings[0].summary)
     (finding,) = snapshot.findings
-    assert (snapshot.state, finding.worker, finding.sample) == ("hung", 1, 77)
+    assert (snapshot.state, finding.worker, finding.sample) == ("stalled", 1, 77)
     assert [(worker.id, worker.state) for worker in chief(snapshot).workers] == [(0, "idle"), (1, "blocked")]
     assert chief(snapshot).queue[:3] == ((2, 4, 1) if hooked else (None, None, None))
 
@@ -60,7 +60,7 @@ def test_a_stopped_worker_and_its_recovery(job):
         os.kill(worker.pid, signal.SIGSTOP)
         assert f"kill -CONT {worker.pid}" in diagnosed(feed, "worker-stopped").fix
         os.kill(worker.pid, signal.SIGCONT)
-        recovered = snapshot_where(feed, lambda snapshot: snapshot.state != "hung")
+        recovered = snapshot_where(feed, lambda snapshot: snapshot.state != "stalled")
     assert "worker-stopped" in [episode.finding.code for episode in recovered.earlier]
 
 
@@ -78,7 +78,7 @@ def test_a_stalled_training_thread_is_not_blamed_on_the_loader(job, hooked):
     with watching(child.pid) as feed:
         assert "on a lock" in diagnosed(feed, "main-stalled", function="upload_metrics").summary
     if hooked:  # the hook's record lets a newcomer tell at once
-        assert dltop_json("--pid", child.pid, "--once", "--fail-on", "hung", status=3)["state"] == "hung"
+        assert dltop_json("--pid", child.pid, "--once", "--fail-on", "stalled", status=3)["state"] == "stalled"
 
 
 @pytest.mark.parametrize("workers", [0, 2])

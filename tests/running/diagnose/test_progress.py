@@ -15,6 +15,7 @@ from harness import (
     diagnosed,
     dltop,
     dltop_json,
+    keeper_of,
     python,
     refusal,
     script,
@@ -58,6 +59,12 @@ def standing(spawn):
         ("loops", "main-spinning", "loops", "is spinning"),
         ("loops_on_a_thread", "main-spinning", "loops", "is spinning"),
         ("polls", "main-stalled", "polls", "lock file"),
+        ("beside_helpers", "main-stalled", "beside_helpers", "blocked"),
+        ("retries", "main-stalled", "retries", ""),
+        ("rewrites", "main-stalled", "rewrites", ""),
+        ("fills", "main-stalled", "fills", ""),
+        ("prompts", "main-stalled", "prompts", "no terminal"),
+        ("outlives_its_child", "main-stalled", "outlives_its_child", "exited with status 3"),
         ("logs", "main-stalled", "logs", "read the job's stderr"),
         ("leaves_a_thread", "main-stalled", "read_ahead", "cannot exit: it waits for thread Thread-1 (read_ahead)"),
     ],
@@ -66,6 +73,13 @@ def test_a_training_thread_that_never_moves_on(impatient, standing, name, code, 
     with watching(standing(name, stderr=subprocess.PIPE).pid) as feed:
         finding = diagnosed(feed, code, function=function)
     assert words in f"{finding.summary} {finding.fix}" and "timeout" not in finding.fix
+
+
+def test_without_a_keeper_the_viewer_looks_for_signs_of_work_itself(impatient, standing):
+    child = standing("polls")
+    keeper_of(child.pid).kill()
+    with watching(child.pid) as feed:
+        diagnosed(feed, "main-stalled", function="polls")
 
 
 def test_an_exit_that_waits_for_a_child_is_seen_by_a_latecomer(impatient, standing):
@@ -79,11 +93,10 @@ def test_an_exit_that_waits_for_a_child_is_seen_by_a_latecomer(impatient, standi
 def test_work_of_any_kind_vouches_for_a_job_and_the_verdict_says_which(impatient, standing):
     doing = {
         "compiles": "Python code that keeps changing",
-        "saves": "reading or writing, at standing.py",
-        "fills": "filling memory",
+        "saves": "reading or writing files, at standing.py",
         "builds": "busy child process",
         "delegates": "other threads work",
-        "prompts": "at a prompt",
+        "evaluates_in_a_child": "child process",
     }
     with ExitStack() as stack:
         feeds = {name: stack.enter_context(watching(standing(name, stderr=subprocess.DEVNULL).pid)) for name in doing}
@@ -97,13 +110,46 @@ def test_work_of_any_kind_vouches_for_a_job_and_the_verdict_says_which(impatient
 
 
 @slow
-def test_training_without_a_loader_is_work(impatient, standing):
+def test_optimizer_steps_on_one_batch_are_progress(impatient, standing):
     def sound(snapshot):
         assert snapshot.state in ("starting", "healthy"), told(snapshot)
-        return snapshot.ranks[0].pause.for_s > 35
+        return snapshot.ranks[0].optimizer_steps and chief(snapshot).for_s > 25
 
     with watching(standing("fits").pid) as feed:
         assert snapshot_where(feed, sound).state == "healthy"
+
+
+@slow
+def test_a_compiled_optimizer_keeps_its_whole_graph():
+    code = """
+import torch
+class Plain(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        self.param_groups[0]["params"][0].sub_(1)
+weight = torch.nn.Parameter(torch.zeros(1))
+optimizer = Plain([weight], {})
+torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)()
+optimizer.step()
+print(weight.item())
+"""
+    assert python(code).stdout == "-2.0\n" and dltop_json("report")["ranks"][0]["optimizer_steps"] == 1
+
+
+def test_errors_that_the_loop_catches_are_a_warning():
+    code = """
+import dltop
+rows = dltop.watch(map(int, "12x45x78"))
+for _ in range(8):
+    try:
+        next(rows)
+    except ValueError:
+        pass
+"""
+    python(code, hooked=False)
+    report = dltop_json("report", "--fail-on", "crashed")
+    assert (report["state"], report["findings"][0]["code"]) == ("finished", "errors-skipped")
+    assert "2 errors" in report["findings"][0]["summary"] and "ValueError" in report["findings"][0]["summary"]
 
 
 @slow
@@ -125,7 +171,7 @@ def test_a_watchdog_that_comes_late_says_what_the_live_viewer_says(standing):
     child = standing("polls")
     with watching(child.pid) as feed:
         live = diagnosed(feed, "main-stalled", function="polls")
-    (once,) = dltop_json("--pid", child.pid, "--once", "--fail-on", "hung", status=3)["findings"]
+    (once,) = dltop_json("--pid", child.pid, "--once", "--fail-on", "hung", "--hung-after", "30", status=3)["findings"]
     assert (once["code"], once["fix"]) == (live.code, live.fix) and 30 <= live.for_s < once["for_s"] < 70
 
 

@@ -33,7 +33,7 @@ def test_metrics_are_served_on_loopback(job, spawn):
     server = spawn([*DLTOP, "export", "--prometheus", "0", "--pid", job("pipe_hang").pid], stderr=subprocess.PIPE)
     url = server.line("dltop: serving", stream=server.popen.stderr)
     assert url.startswith("http://127.0.0.1:")
-    until(lambda: 'dltop_state{state="hung"} 1' in scrape(url), every=0.5)
+    until(lambda: 'dltop_state{state="stalled"} 1' in scrape(url), every=0.5)
     text = scrape(url)
     values = {
         (s.name, s.labels.get("worker")): s.value

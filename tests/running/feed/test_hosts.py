@@ -141,7 +141,7 @@ def test_a_recording_and_metrics_through_ssh(sshd, job, spawn, tmp_path):
     host, path = f"alpha={child.pid}", tmp_path / "session"
     server = spawn([*DLTOP, "export", "--prometheus", "0", "--host", host], stderr=subprocess.PIPE)
     url = server.line("dltop: serving", stream=server.popen.stderr)
-    until(lambda: 'dltop_state{state="hung"} 1' in scrape(url), every=0.5)
+    until(lambda: 'dltop_state{state="stalled"} 1' in scrape(url), every=0.5)
     assert 'dltop_host_up{host="alpha"} 1' in scrape(url)
     spawn([*DLTOP, "record", "--host", host, path])
 
@@ -179,7 +179,7 @@ def test_hosts_merge_and_a_lost_one_is_shown_and_reconnects(sshd, job):
         lost = snapshot_where(feed, lambda s: all(host.status == "lost" for host in s.hosts))
         assert [rank.status for rank in lost.ranks] == ["lost", "lost"] and not lost.findings
         sshd()
-        snapshot_where(feed, lambda s: [rank.state for rank in s.ranks] == ["healthy", "hung"])
+        snapshot_where(feed, lambda s: [rank.state for rank in s.ranks] == ["healthy", "stalled"])
 
 
 @pytest.mark.parametrize("action", [["--once"], ["dump"], ["report"]], ids=["watch", "dump", "report"])

@@ -97,7 +97,7 @@ def test_a_sync_that_never_returns_is_named_with_its_line(spawn):
     child = spawn(gpu_job("hanging"))
     child.line("HANGING")
     with watching(child.pid) as feed:
-        finding = snapshot_where(feed, lambda snapshot: snapshot.state == "hung", seconds=70).findings[0]
+        finding = snapshot_where(feed, lambda snapshot: snapshot.state == "stalled", seconds=70).findings[0]
     # The stand-in's sync is written in Python, so its line is the innermost of the job's.
     sync = "pthread_spin_lock" if REHEARSAL else "torch.cuda.synchronize()"
     assert finding.code == "main-spinning" and sync in linecache.getline(finding.frame.file, finding.frame.line)
@@ -117,7 +117,7 @@ def test_nccl_with_one_rank_raises_no_alarm_and_shows_its_last_collective(spawn,
         child.line("STILL")
         still_until = time.monotonic() + 10
         until(lambda: is_sound() and time.monotonic() >= still_until, every=0.5)
-    (rank,) = dltop_json("--pid", child.pid, "--once", "--fail-on", "hung,crashed,slow")["ranks"]
+    (rank,) = dltop_json("--pid", child.pid, "--once", "--fail-on", "stalled,hung,crashed,slow")["ranks"]
     # NCCL's entries are read only while one is pending, so only gloo gives the operation here.
     last = rank["last_collective"]
     assert last["sequence"] > 0 and not last["pending"] and last["operation"] == ("all_reduce" if REHEARSAL else None)
