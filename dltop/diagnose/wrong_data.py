@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -16,8 +15,6 @@ SAME_FIRST_BATCHES, SHORT_LIVED_BATCHES = 6, 2
 SAME_ORDERS, SAME_ORDERS_AFTER_A_CHANGE = 2, 4
 MANY_MOVES = 3
 WORKERS_IN_A_SUMMARY = 2
-# Such data repeats by design. Lightning's own examples train on `RandomDataset` and `RandomIterableDataset`.
-MADE_UP = re.compile(r"Fake|Synthetic|Dummy|Mock|^Random(Iterable|Dict)?Data")
 OPEN_IN_EACH_WORKER = "Open it in each worker: at its first use in __getitem__ or __iter__, or in worker_init_fn."
 
 
@@ -56,8 +53,6 @@ def _repeats(groups: Sequence[Sequence[object]]) -> str:
 
 
 def duplicate_data(rank: Rank, loader: Loader) -> Evidence | None:
-    if MADE_UP.search(loader.settings.dataset or ""):
-        return None
     return _same_in_workers(loader) or _same_first_batch(rank, loader)
 
 
@@ -120,8 +115,6 @@ def duplicate_across_ranks(ranks: Sequence[Rank], findings: Sequence[Finding]) -
         trained = [x for x in first.loaders if x.settings.role == "train" and _checks(x).prints]
         loader = max(trained, key=lambda each: each.batches or 0, default=None)
         if replicas is None or loader is None or len(group) < 2:
-            continue
-        if MADE_UP.search(loader.settings.dataset or ""):
             continue
         # A sampler that is told of fewer replicas, or a loop that picks by rank, shares the data on purpose.
         checks = _checks(loader)

@@ -92,14 +92,9 @@ def unsplit_stream(form):
     in_workers(Stream(lambda worker, workers: ROWS), 3, collate_fn=FORMS[form])
 
 
-@case(each=["SyntheticTokens", "RandomIterableDataset"])
-def made_up_data_repeats_by_design(name):
+@case("duplicate-data", each=["DeepFakeDataset"])
+def the_datasets_name_excuses_nothing(name):
     in_workers(type(name, (Stream,), {})(lambda worker, workers: ROWS))
-
-
-@case("duplicate-data", each=["RandomCropStream"])
-def real_data_with_a_random_name(name):
-    made_up_data_repeats_by_design(name)
 
 
 @case("duplicate-data", "3 workers", each=["spawn"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from dltop.hook.checks import own_part
 from dltop.hook.core import callers, roles
 from dltop.hook.core.guard import optional
 from dltop.hook.core.lineage import MAX_NAME, nothing
-from dltop.hook.core.objects import attribute, name_of, number, of_class
+from dltop.hook.core.objects import attribute, fields_of, name_of, number, of_class
 from dltop.hook.core.slots import Slot
 from dltop.hook.loaders import batching, samples
 from dltop.record.documents import LoopChecks
@@ -20,7 +19,6 @@ from dltop.record.documents import LoopChecks
 # A sampler may shuffle whole batches, or always put the largest first, so one batch is not enough.
 INDICES_TAKEN, FEWEST_INDICES, FEWEST_BATCHES = 32, 12, 4
 PEEK_BATCHES, CALLERS_KEPT = 2, 4
-_SHUFFLES = re.compile(r"Random|Shuffl")
 
 
 optimizers_made = 0
@@ -45,10 +43,10 @@ class _Pass(NamedTuple):
 
 
 def _shuffler(chain: Sequence[object]) -> object:
-    """The sampler that is meant to shuffle, by its own setting, its name or its `set_epoch`."""
+    """The sampler that is meant to shuffle, by its own setting, or since it takes a generator or an epoch."""
     for sampler in reversed(chain):
         setting = attribute(sampler, "shuffle")
-        by_kind = _SHUFFLES.search(name_of(type(sampler))) or (sampler is chain[-1] and of_class(sampler, "set_epoch"))
+        by_kind = "generator" in (fields_of(sampler) or ()) or (sampler is chain[-1] and of_class(sampler, "set_epoch"))
         if setting is True or (by_kind and setting is not False):
             return sampler
     return None
@@ -89,7 +87,7 @@ class Orders:
             replicas=next(filter(None, replicas), None), picks_own_part=any(self._picks_own_part.values())
         )
         self._save(slot, saved)
-        if shuffler is None or caller.evaluator or not roles.grad_enabled() or not type(shuffler).__weakrefoffset__:
+        if shuffler is None or not roles.grad_enabled() or not type(shuffler).__weakrefoffset__:
             return False
         self._begun = caller.path, weakref.ref(shuffler)
         return True
