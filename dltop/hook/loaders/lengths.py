@@ -1,22 +1,17 @@
-"""Works out what `len()` would say of a sampler or a dataset, without calling it. It may be slow, or have effects."""
+"""Works out what `len()` would say of a sampler or a dataset, without calling it. Only a library's own is known."""
 
 from __future__ import annotations
 
-import dis
-import functools
 import math
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from dltop.hook.core.objects import MAX_NUMBER, attribute, number, of_class
 
 MAX_DEPTH = 12
 _CONTAINERS = (list, tuple, range, dict, str, bytes)
-_BOOKKEEPING = frozenset(("RESUME", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN", "RETURN_VALUE"))
-_SYNONYMS = {"LOAD_FAST_BORROW": "LOAD_FAST", "CALL_FUNCTION": "CALL", "LOAD_SMALL_INT": "LOAD_CONST"}
-_SYNONYMS |= {"RETURN_CONST": "LOAD_CONST"}
 
 
 def place_of(function: object) -> str:
@@ -24,37 +19,6 @@ def place_of(function: object) -> str:
     if type(function) is not FunctionType:
         return ""
     return f"{str(function.__module__).partition('.')[0]}:{function.__qualname__}"
-
-
-@functools.lru_cache(maxsize=128)
-def _returned(code: CodeType) -> tuple[tuple[str, ...], bool] | int | None:
-    """Recognises `return 5`, `return self.a.b`, `return len(self.a.b)` and `return self.a.shape[0]`.
-
-    It gives the number, or else the attributes and whether it is their length that is returned.
-    """
-    steps = [
-        (_SYNONYMS.get(each.opname, each.opname), "[]" if each.argrepr == "[]" else each.argval)
-        for each in dis.get_instructions(code)
-        if each.opname not in _BOOKKEEPING
-    ]
-    match steps:
-        case [("LOAD_CONST", int(constant))]:
-            return constant
-        case [("LOAD_GLOBAL", "len"), ("LOAD_FAST", _), *chain, ("CALL", 1)]:
-            sized = True
-        case [
-            ("LOAD_FAST", _),
-            *chain,
-            ("LOAD_ATTR", "shape"),
-            ("LOAD_CONST", 0),
-            ("BINARY_SUBSCR", _) | ("BINARY_OP", "[]"),
-        ]:
-            sized = True
-        case [("LOAD_FAST", _), *chain]:
-            sized = False
-        case _:
-            return None
-    return (tuple(name for _, name in chain), sized) if all(step == "LOAD_ATTR" for step, _ in chain) else None
 
 
 class Lengths:
@@ -85,18 +49,12 @@ class Lengths:
                 return sized.size(0) if sized.dim() and not sized.is_nested else None
         if numpy and (kind is numpy.ndarray or kind is numpy.memmap):
             return len(sized) if sized.ndim else None
-        if formula := _FORMULAS.get(place_of(method)):
-            return formula(self, sized)
-        return self._result(method, sized)
-
-    def _result(self, method: object, owner: object) -> object:
-        plan = _returned(method.__code__) if type(method) is FunctionType else None
-        if not isinstance(plan, tuple):
-            return plan
-        names, sized = plan
-        for name in names:
-            owner = attribute(owner, name)
-        return self.of(owner) if sized else owner
+        place = place_of(method)
+        if place in _STORED:
+            return attribute(sized, _STORED[place])
+        if place in _AS_LONG_AS:
+            return self.of(attribute(sized, _AS_LONG_AS[place]))
+        return _FORMULAS[place](self, sized) if place in _FORMULAS else None
 
     def batches(self, sampler: object) -> int | None:
         samples, size = self.of(attribute(sampler, "sampler")), number(sampler, "batch_size")
@@ -132,7 +90,13 @@ class Lengths:
         return None if whole is None or skipped is None else whole - skipped
 
 
-# The libraries' own `__len__` methods that do more than return an attribute or its length.
+# The libraries' own `__len__` methods: those that return an attribute, its length, or something more.
+_STORED = {"torch:DistributedSampler.__len__": "num_samples", "torch:WeightedRandomSampler.__len__": "num_samples"}
+_AS_LONG_AS = {
+    "torch:SequentialSampler.__len__": "data_source",
+    "torch:SubsetRandomSampler.__len__": "indices",
+    "torch:Subset.__len__": "indices",
+}
 _FORMULAS: dict[str, Callable[[Lengths, object], object]] = {
     "torch:BatchSampler.__len__": Lengths.batches,
     "torch:RandomSampler.__len__": Lengths.draws,
