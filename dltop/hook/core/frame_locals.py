@@ -20,12 +20,12 @@ _F_FRAME, _LOCALSPLUS = object.__basicsize__ + _WORD, 9
 _LAYOUT_IS_KNOWN = sys.implementation.name == "cpython" and _WORD == 8
 
 
-def of(frame: FrameType) -> Iterator[tuple[str, object]]:
-    """The bound variables of a function. There are none without the GIL, since its thread may be freeing them."""
+def of(frame: FrameType, of_this_thread: bool = False) -> Iterator[tuple[str, object]]:
+    """The bound variables of a function. Without the GIL, another thread's cannot be read: it may be freeing them."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return iter(())
     if sys.version_info >= (3, 13):
-        return iter(frame.f_locals.items() if sys._is_gil_enabled() else ())
+        return iter(frame.f_locals.items() if of_this_thread or sys._is_gil_enabled() else ())
     return _in_place(frame) if _LAYOUT_IS_KNOWN else iter(())
 
 

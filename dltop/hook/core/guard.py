@@ -113,7 +113,7 @@ def raised_by_signal_handler(link: TracebackType | None) -> bool:
     handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
     while link and link.tb_next:
         interrupted, link = link.tb_frame, link.tb_next
-        values = (value for _, value in frame_locals.of(link.tb_frame))
+        values = (value for _, value in frame_locals.of(link.tb_frame, of_this_thread=True))
         arguments = (item for value in values for item in (value if type(value) is tuple else (value,)))
         if link.tb_frame.f_code in handlers or any(item is interrupted for item in arguments):
             return True
