@@ -36,7 +36,9 @@ def _saved(walk: Iterable[tuple[FrameType, int]]) -> tuple[SavedFrame, ...]:
 
 
 def other_threads_frames() -> dict[int, FrameType]:
-    """Only for the hook's thread, behind `gc_gate`."""
+    """Only for the hook's thread, behind `gc_gate`. Without the GIL, a running frame cannot be read safely."""
+    if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+        return {}
     frames = sys._current_frames()
     # This thread's frame refers to the dict. Left in it, that cycle would keep the job's variables alive.
     del frames[thread_ident()]
