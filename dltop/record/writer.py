@@ -20,7 +20,6 @@ from dltop.record.notes import pack_note
 MEMFD_CLOSE_ON_EXEC = 1
 # Truncating a mapped file kills its writer with SIGBUS. With this mode, `truncate` and `cp` onto it fail instead.
 READ_ONLY = 0o400
-IN_MEMORY = -1  # in place of a descriptor, for a region that is in no file
 PREAMBLE = format2.preamble()
 HEADER_OFFSET = whole_pages(len(PREAMBLE))
 LANES_OFFSET = HEADER_OFFSET + HEADER_SECTION.size
@@ -39,8 +38,7 @@ class Region:
     def __init__(self, descriptor: int, offset: int, section: Section) -> None:
         slack = offset % mmap.ALLOCATIONGRANULARITY
         self.section = section
-        flags = mmap.MAP_PRIVATE if descriptor == IN_MEMORY else mmap.MAP_SHARED
-        self.raw = memoryview(mmap.mmap(descriptor, section.size + slack, flags, offset=offset - slack))[slack:]
+        self.raw = memoryview(mmap.mmap(descriptor, section.size + slack, offset=offset - slack))[slack:]
         self.words = self.raw.cast("q")
         self.spans = {span.name: self.raw[span.offset : span.end] for span in section.spans}
         self.rings = {ring.name: RingWriter(ring, section) for ring in section.rings}
@@ -116,11 +114,6 @@ class RunFile:
 
     def reset_lane(self, offset: int, lane: Section) -> None:
         os.pwrite(self.address.checked(), self.blank_lane(lane), offset)
-
-    def lane_in_memory(self, lane: Section) -> Region:
-        region = Region(IN_MEMORY, 0, lane)
-        region.raw[: 2 * WORD] = self.blank_lane(lane)[: 2 * WORD]
-        return region
 
     def store(self, offset: int, values: dict[int, int]) -> None:
         """Set words of a lane that is not mapped here: a mapping costs a descriptor."""

@@ -63,7 +63,6 @@ class Rounds:
             self._tend(slot, now, last_tick, suspended_ns)
         if not words[HEADER.ended]:
             self._save_samples(slots, now)
-        self.slots.show_overflow()
         if now // TOUCH_EVERY_NS != last_tick // TOUCH_EVERY_NS:
             self.file.touch()
         words[HEADER.rss], anonymous = watchdog.memory()

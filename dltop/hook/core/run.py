@@ -86,7 +86,6 @@ class Run:
             if tap := slot.tap():
                 tap.tend()
         self._rounds.finish(now)
-        self.slots.show_overflow()
         if ending := _ending(now):
             frames.save_incident(header, "ending", ending)
             self._rounds.switch.on = False  # what the job was last seen doing stays on record

@@ -200,9 +200,6 @@ class Slots:
         slot.inline.words[FETCH.worker], slot.inline.words[FETCH.loader] = UNKNOWN, slot.region.words[LOADER.serial]
         return slot.inline
 
-    def show_overflow(self) -> None:
-        """Every slot is in the file."""
-
     def _new(self, lane: Section) -> Region:
         return self._file.address.map(self._file.add_lane(lane), lane)
 
