@@ -91,7 +91,7 @@ class LiveJob:
             if key in ranks:
                 ranks[key].refresh(member, at)
             elif member.is_sure or member.place.world_size > 1 or all(rank.is_guess for rank in self._ranks.values()):
-                ranks[key] = LiveRank(member, self._machine, self._probes)
+                ranks[key] = LiveRank(member, self._machine, self._probes, member.stat.pid == self._root.pid)
         for key in [key for key, rank in ranks.items() if _superseded(rank, ranks, members)]:
             ranks.pop(key).close()
         self._ranks = ranks

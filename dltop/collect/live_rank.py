@@ -45,7 +45,8 @@ def _sampler_is_slow(loader: Loader) -> bool:
 
 
 class LiveRank:
-    def __init__(self, member: Member, host: Machine, probes: Probes) -> None:
+    def __init__(self, member: Member, host: Machine, probes: Probes, is_root: bool) -> None:
+        self._is_root = is_root
         self.family = Family(member, probes)
         self.recorded: RecordedRank | None = None
         self.started_wall = time.time() - self.family.main.age_s
@@ -175,7 +176,9 @@ class LiveRank:
         )
 
     def _as_ended(self, rank: Rank, now: float) -> Rank:
-        exit_code = self._exit.look()
+        # A script may try a Python that fails by design, as in `python -c "import apex" || …`.
+        is_the_job = self._is_root or self.recorded or self.family.member.has_torch
+        exit_code = self._exit.look() if is_the_job else None
         if (exit_code == 0 or is_by(signal.SIGINT, exit_code)) and rank.ending is None:
             rank = rank._replace(status="finished", interrupted=rank.interrupted or exit_code != 0)
         elif exit_code and not is_by(signal.SIGINT, exit_code):

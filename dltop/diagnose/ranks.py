@@ -90,8 +90,11 @@ def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[F
     deaths = {rank: finding for finding, rank in died.items() if rank.world_size > 1}
     kept = [f for f in findings if f not in died or (died[f].world_size == 1 and not died[f].terminated)]
     if deaths and not any(f.state == "crashed" and f.code != "job-died" for f in kept):
-        first = _ended_while_hung(deaths) or _first_death(deaths)
-        kept += [first] * (first.state != "crashed" or not by_process[first.host, first.pid or 0].terminated)
+        first = _first_death(deaths)
+        if waited := _ended_while_hung(deaths):
+            kept.append(waited)
+        elif not by_process[first.host, first.pid or 0].terminated:
+            kept.append(first)
     return kept
 
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from math import inf
 from statistics import median_low
 from typing import NamedTuple
 
 from dltop.keeper import novelty
-from dltop.keeper.helpers import Activity, Helpers
+from dltop.keeper.helpers import Helpers
 from dltop.keeper.novelty import Novelty
 from dltop.probes import procfs
 from dltop.record import folder
@@ -62,7 +63,7 @@ class _Pause:
         self.commands: set[bytes] = set()
         self.childrens_steps: dict[int, int] = {}
         self.memory: int | None = None
-        self.activity = Activity([], [], False)
+        self.helped_at = -inf
 
     def saw(self, witness: Witness, at: float) -> None:
         if at > self.sign[0]:
@@ -92,7 +93,8 @@ class WorkWatch:
         if facts.now - pause.began >= PAUSE_S:
             self._look_around(pause, facts)
         since, witness = pause.sign
-        return Work(since, witness, own.places_since(since), own.usual(self._came_back_from), bool(pause.activity.busy))
+        helped = facts.now - pause.helped_at <= PAUSE_S
+        return Work(since, witness, own.places_since(since), own.usual(self._came_back_from), helped)
 
     def _take_in(self, pause: _Pause, sightings: Sequence[Sighting], trainer: int) -> None:
         for each in (each for each in sightings if each.at > pause.began):
@@ -116,10 +118,11 @@ class WorkWatch:
             self._spell_began, self._spell_is_usual = facts.now, True
 
     def _look_around(self, pause: _Pause, facts: Facts) -> None:
-        activity = pause.activity = self._helpers.in_pause(facts.now, facts.trainer)
+        activity = self._helpers.in_pause(facts.now, facts.trainer)
         if activity.advances_files:
             pause.saw(Witness.IO, facts.now)
         for helper in activity.busy:
+            pause.helped_at = facts.now
             if helper.started_s is None:
                 pause.saw(Witness.THREADS, pause.stacks[helper.id].new_at)
             # A child's stack is out of sight, so its command stands for where it is.

@@ -63,7 +63,8 @@ def test_time_out_of_sight_does_not_count_towards_an_alert():
 def test_each_trial_of_a_sweep_has_its_own_incident_and_a_dead_one_never_recovers():
     dead, (stuck,) = rank(status="died")._replace(pid=7, ending=Failure("died", 0, exit_code=1)), HUNG.ranks
     going = rank(loader(batches=501))
-    story = (0, judged(dead, going)), (1, judged(dead, stuck)), (2, judged(dead, going)), (99, judged(going))
+    hung = diagnose(judged(dead, stuck)._replace(hung_after_s=0))
+    story = (0, judged(dead, going)), (1, hung), (2, judged(dead, going)), (99, judged(going))
     assert events("hung crashed", 0, *story) == [
         (0, "alert", "crashed"),
         (1, "alert", "hung"),

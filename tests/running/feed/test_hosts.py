@@ -220,8 +220,8 @@ def test_a_guard_of_many_hosts_and_their_report_afterwards(sshd, job, spawn):
     sshd()
     child = job("pipe_hang")
     hosts = ["--host", f"node[1-5]={child.pid}"]
-    guard = spawn([*DLTOP, "guard", *hosts, "--stall-after", "2"])
-    for words in ("ALERT hung (worker-blocked)", "sample 77", "os.read(os.pipe()[0], 1)"):
+    guard = spawn([*DLTOP, "guard", *hosts, "--stall-after", "2", "--hung-after", "6"])
+    for words in ("stalled, which may pass", "ALERT hung (worker-blocked)", "sample 77", "os.read(os.pipe()[0], 1)"):
         until(lambda words=words: words in guard.line())
     child.stop()
     assert guard.popen.wait(60) == 0
