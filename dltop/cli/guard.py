@@ -29,8 +29,9 @@ from dltop.keeper.serving import OUTLIVED
 from dltop.probes import procfs
 from dltop.probes.exit_code import ExitWatch
 from dltop.record.signals import is_by
-from dltop.snapshot import frames, units
+from dltop.snapshot import units
 from dltop.snapshot.schema import HALTED, Failure, Finding, ProcessDump, Rank, Snapshot, ThreadStack
+from dltop.stacks import frames
 from dltop.view.lines import Line, plain
 from dltop.view.stacks import stacks
 from dltop.view.verdict import sentences, verdict

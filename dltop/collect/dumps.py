@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from dltop.collect.runfile.rank import RecordedRank
-from dltop.collect.stacks import spied
 from dltop.probes import pyspy
 from dltop.probes.source import source_line
 from dltop.record.documents import SavedStacks
 from dltop.record.gate import masked
-from dltop.snapshot import frames
 from dltop.snapshot.schema import Frame, ProcessDump, Rank, ThreadStack, Worker
+from dltop.stacks import frames, spied
 
 PARALLEL_DUMPS = 4
 MAIN = "main process"
@@ -92,7 +91,7 @@ def _take(wanted: Wanted, native: bool, with_locals: bool) -> tuple[ProcessDump,
     seen = pyspy.dump(pid, native, with_locals) if pid else pyspy.Spied()
     if native and pid and not seen.threads and not seen.lasting:
         dump, seen = dump._replace(problem=seen.problem), pyspy.dump(pid, with_locals=with_locals)
-    loop = next((t for t in seen.threads if spied.is_worker(t.frames)), None)
+    loop = next((t for t in seen.threads if frames.is_worker(t.frames)), None)
     loop = loop or next((t for t in seen.threads if t.name == "MainThread"), None)
     doing = spied.doing(loop.frames) if loop else None
     if loop and doing and dump.label == "worker":
@@ -119,6 +118,6 @@ def _take(wanted: Wanted, native: bool, with_locals: bool) -> tuple[ProcessDump,
     return dump._replace(problem=seen.problem or NOTHING_SAVED), None
 
 
-def _locals_of(stack: Sequence[pyspy.SpyFrame]) -> tuple[tuple[str, ...], ...]:
+def _locals_of(stack: Sequence[frames.SpyFrame]) -> tuple[tuple[str, ...], ...]:
     """For just the frames that are shown."""
     return tuple(frame.shown_locals for frame in spied.live_part(stack) if spied.frames_of([frame]))

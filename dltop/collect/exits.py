@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 
 from dltop.collect.jobs.discovery import Member
-from dltop.record.origins import package_of
-from dltop.snapshot import frames
 from dltop.snapshot.schema import Failure, Frame, Rank, ThreadStack
+from dltop.stacks import frames
+from dltop.stacks.origins import package_of
 
 NAMES_KEPT = 4
 

@@ -17,8 +17,8 @@ from dltop.collect.processes.family import Family
 from dltop.collect.processes.orphans import Orphans
 from dltop.collect.processes.resources import Machine, Resources
 from dltop.collect.processes.vitals import LOOK_CLOSER_S
+from dltop.collect.profile.hot_lines import Profiler, Target
 from dltop.collect.runfile.rank import RecordedRank
-from dltop.collect.stacks.hot_lines import Profiler, Target
 from dltop.collect.unhooked import UnhookedLoader
 from dltop.measure.series import Rate
 from dltop.probes import procfs, waiting
@@ -26,8 +26,8 @@ from dltop.probes.exit_code import ExitWatch
 from dltop.record import folder
 from dltop.record.reader import OtherFormatError, RunFileError, RunReader
 from dltop.record.signals import is_by
-from dltop.snapshot import frames
 from dltop.snapshot.schema import Failure, Ledger, Loader, Memory, Rank, ThreadStack, Worker
+from dltop.stacks import frames
 
 MAX_ACTIVITY_PIDS = 16
 PROFILE_ALONE = 0.1  # py-spy's samples are a loader's own if no other is waited for this much

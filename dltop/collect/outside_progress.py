@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dltop.collect.processes.family import Family
+from dltop.collect.profile.hot_lines import Profiler
 from dltop.collect.runfile.pauses import WITNESSES
-from dltop.collect.stacks.hot_lines import Profiler
 from dltop.collect.unhooked import Sighting
+from dltop.keeper import work as signs
 from dltop.keeper.work import Facts, WorkWatch
-from dltop.keeper.work import Sighting as Place
 from dltop.probes import procfs
 from dltop.record.fields import Prompt
-from dltop.record.origins import package_of
-from dltop.record.prompts import prompt_in
 from dltop.snapshot.schema import Frame, Gpu, Pause
+from dltop.stacks import frames
+from dltop.stacks.prompts import prompt_in
 
 STALE_STACK_S = 10.0
 RUNNING_SHARE = 0.025
@@ -40,7 +40,7 @@ class OutsideProgress:
             self._stepped_at = now
         self._seen_at, self._variables, self._stack = main.seen_at, main.variables, main.stack
         prompt = prompt_in((frame.file, frame.function) for frame in main.stack) if main.stack else Prompt.CONSOLE
-        places = [Place(main.seen_at, family.main.pid, hash(main.stack), prompt)] * is_fresh
+        places = [signs.Sighting(main.seen_at, family.main.pid, hash(main.stack), prompt)] * is_fresh
         work = self._watch.look(Facts(now, self._stepped_at, family.main.pid, places, self._has_stepped))
         witness, still_s = WITNESSES[work.witness], max(0.0, now - work.since)
         return Pause(now - self._stepped_at, still_s, witness, work.places or None, work.usual_s, helped=work.helped)
@@ -52,8 +52,7 @@ class OutsideProgress:
 
     def _shows_a_step(self, main: Sighting) -> bool:
         """It is in its loader, or has gone into or out of a backward pass or an optimizer."""
-        files = (frame.file for frame in (*main.stack, *self._stack) if package_of(frame.file) == "torch")
-        learns = any("/torch/optim/" in file or "/torch/autograd/" in file for file in files)
+        learns = frames.learns((*main.stack, *self._stack))
         return bool(main.doing and main.doing.phase != "outside") or (learns and main.stack != self._stack)
 
 

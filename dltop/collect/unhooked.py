@@ -6,13 +6,12 @@ from dltop.collect.probing import Probes
 from dltop.collect.processes.awaited_file import with_awaited_file
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.vitals import LOOK_CLOSER_S, Vitals
-from dltop.collect.stacks import spied
-from dltop.collect.stacks.hot_lines import Profiler
-from dltop.collect.stacks.spied import Doing
+from dltop.collect.profile.hot_lines import Profiler
 from dltop.measure.series import Growth
 from dltop.probes.procfs import Stat
-from dltop.snapshot import frames
 from dltop.snapshot.schema import Failure, Frame, Loader, Settings, ThreadStack, WholeRun, Worker
+from dltop.stacks import frames, spied
+from dltop.stacks.spied import Doing
 
 DUMP_EVERY_S = 0.9
 SUSPECT_DUMP_EVERY_S = 10.0
@@ -37,7 +36,7 @@ class Sighting:
         if not reading or reading.at == self.seen_at or not reading.value.threads:
             return
         threads = reading.value.threads
-        thread = next((t for t in threads if spied.is_worker(t.frames)), None)
+        thread = next((t for t in threads if frames.is_worker(t.frames)), None)
         thread = thread or next((t for t in threads if t.name == "MainThread" or t.thread_id == pid), threads[0])
         doing = spied.doing(thread.frames)
         if doing != self.doing:

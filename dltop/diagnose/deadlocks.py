@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 from dltop.diagnose import progress, stuck
 from dltop.diagnose.evidence import Evidence
-from dltop.snapshot import frames, units
+from dltop.snapshot import units
 from dltop.snapshot.schema import STOPPED, Finding, Frame, Rank
+from dltop.stacks import frames
 
 # With ranks out of sight, one of them may simply be busy. In start-up, it may simply be late.
 UNSEEN_PEERS_S, UNSEEN_AT_START_S = 120.0, 60.0

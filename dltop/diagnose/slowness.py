@@ -17,9 +17,9 @@ from dltop.diagnose.starvation import (
     slow,
     working,
 )
-from dltop.record.stages import COLLATE
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank
+from dltop.stacks.stages import COLLATE
 
 MOST = 0.5
 COSTLY_RESTART_SHARE = 0.15  # of an epoch

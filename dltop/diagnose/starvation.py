@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from dltop.diagnose.evidence import Evidence
-from dltop.record.stages import COLLATE, COLLECTING, DATASET_CALLS
 from dltop.snapshot import units
 from dltop.snapshot.schema import Frame, Loader, Rank, Worker
+from dltop.stacks.stages import COLLATE, COLLECTING, DATASET_CALLS
 
 STARVED_SHARE = 0.2
 MIN_WINDOW_S, MIN_BATCHES = 7.0, 3

@@ -125,7 +125,7 @@ def duplicate_across_ranks(ranks: Sequence[Rank], findings: Sequence[Finding]) -
         if all(found) and (same := found[trained.index(loader)]):
             summary = (
                 f"{deadlocks.names(same[0])} train one model with {replicas.kind}, "
-                f"and {loader.name} gives them the same batches, so {same[1]}"
+                f"and {loader.name} gives them the same batches: {same[1]}, unless each keeps only its own part"
             )
             return Evidence(summary, _split_among_ranks(loader), frame=loader.settings.frame, loader=loader)
     return None

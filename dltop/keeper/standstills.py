@@ -11,7 +11,7 @@ from dltop.record.documents import SavedFrame
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Kind, Phase
 from dltop.record.lanes import LoaderLane
 from dltop.record.reader import RunReader
-from dltop.snapshot import frames
+from dltop.stacks import frames
 
 SHORTEST_NS = 2 * SECOND
 

@@ -17,6 +17,8 @@ from typing import IO, Any, NamedTuple
 from dltop.debug_log import log
 from dltop.probes import procfs
 from dltop.record import names
+from dltop.stacks.frames import SpyFrame
+from dltop.stacks.origins import FETCHER, HOOK, LOADERS, is_in
 
 TIMEOUT_S = 6
 PROFILE_S, PROFILE_RATE = 2, 25
@@ -26,14 +28,6 @@ TORCH_LOCALS = ("worker_id", "idx", "possibly_batched_index")
 LOCALS_FLAG = "-lll"
 MAX_TEXTS = 128
 _TEXT_ITEM = re.compile(r'"(\w{1,32})": "([^"]*)"[,}]')
-
-
-class SpyFrame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    numbers: tuple[tuple[str, int], ...] = ()
-    shown_locals: tuple[str, ...] = ()  # as `name = value`, only if they were asked for
 
 
 class SpyThread(NamedTuple):
@@ -168,9 +162,9 @@ def _shown(frame: dict[str, Any]) -> tuple[str, ...]:
 
 def _fetching_texts(frames: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     """The variables that hold text, or a dict of it, in the frames that torch's fetcher has called."""
-    fetcher = next((n for n, frame in enumerate(frames) if frame["filename"].endswith("/data/_utils/fetch.py")), 0)
+    fetcher = next((n for n, frame in enumerate(frames) if is_in(frame["filename"], FETCHER)), 0)
     for frame in frames[:fetcher]:
-        for variable in () if "/dltop/hook/" in frame["filename"] else frame.get("locals") or ():
+        for variable in () if is_in(frame["filename"], HOOK) else frame.get("locals") or ():
             value = variable["repr"] or ""
             texts = [(variable["name"], value[1:-1])] if value.startswith('"') else []
             if value.startswith("{") and not names.may_be_secret(variable["name"]):
@@ -181,7 +175,7 @@ def _fetching_texts(frames: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
 
 def _numbers(frame: dict[str, Any]) -> tuple[tuple[str, int], ...]:
     variables = frame.get("locals") or []
-    if re.search(r"/(torch/utils/data|torchdata)/", frame["filename"]):
+    if is_in(frame["filename"], *LOADERS):
         named = [(variable["name"], variable["repr"]) for variable in variables if variable["name"] in TORCH_LOCALS]
     elif frame["name"].endswith("__getitem__"):
         named = [("index", variable["repr"]) for variable in variables if variable["arg"]][1:2]

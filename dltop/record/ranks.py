@@ -8,14 +8,14 @@ from typing import NamedTuple
 JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
 
 
-class Place(NamedTuple):
+class Seat(NamedTuple):
     rank: int = 0
     world_size: int = 1
     local_world_size: int = 1
     job: str = ""
 
 
-def place_from(environment: Mapping[str, str]) -> Place:
+def place_from(environment: Mapping[str, str]) -> Seat:
     def number(*names: str) -> int | None:
         values = (environment.get(name, "").strip() for name in names)
         return next((int(value) for value in values if value.isdecimal() and len(value) < 10), None)
@@ -35,4 +35,4 @@ def place_from(environment: Mapping[str, str]) -> Place:
         rank = (number("NODE_RANK") or 0) * local_world_size + local_rank
     world_size = number("WORLD_SIZE") or tasks
     job = " ".join(f"{name}={environment[name][:64]}" for name in JOB_VARIABLES if name in environment)
-    return Place(rank or 0, world_size, local_world_size, job)
+    return Seat(rank or 0, world_size, local_world_size, job)

@@ -335,7 +335,7 @@ class DataChecks(NamedTuple):
     same_orders: int = 0  # how many epochs in a row it began with the same indices
     has_varied: bool = False
     replicas: int | None = None  # that a distributed sampler splits the data among
-    picks_own_part: bool = False  # the loop's code indexes or counts by its rank
+    picks_own_part: bool = False  # only in what 0.1.0 stored
 
 
 class Replicas(NamedTuple):

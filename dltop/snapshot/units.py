@@ -7,8 +7,8 @@ import signal
 import time
 from contextlib import suppress
 
-from dltop.record.origins import package_of
 from dltop.snapshot.schema import BlockedOn, Frame, Process, Trend
+from dltop.stacks.origins import package_of
 
 DASH = "-"
 

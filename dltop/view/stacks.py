@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 from itertools import groupby
 
-from dltop.snapshot import frames, units
+from dltop.snapshot import units
 from dltop.snapshot.schema import Frame, ProcessDump, ThreadStack
+from dltop.stacks import frames
 from dltop.view.lines import Line, rule, wrapped
 
 NAMES_LISTED = 6

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 
 from dltop.diagnose import deadlocks, incidents, progress
-from dltop.snapshot import frames, units
+from dltop.snapshot import units
 from dltop.snapshot.schema import HALTED, Finding, Frame, Rank, Snapshot
+from dltop.stacks import frames
 from dltop.view import hosts
 from dltop.view.lines import STATE_STYLES, Line, clipped, wrapped
 

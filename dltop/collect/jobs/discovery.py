@@ -13,10 +13,11 @@ from dltop.probes import process, procfs
 from dltop.probes.procfs import WORKER_NAME, Stat
 from dltop.record import folder
 from dltop.record.gate import masked_text
-from dltop.record.ranks import Place, place_from
+from dltop.record.ranks import Seat, place_from
 from dltop.record.reader import RunFileError, RunReader
+from dltop.stacks.origins import is_in
 
-HELPER_MARKS = ("multiprocessing.resource_tracker", "compile_worker", "wandb", "dltop_keeper")
+HELPERS = "torch/_inductor/compile_worker/", "wandb/", "dltop/hook/boot/dltop_keeper"
 
 
 class NoPythonError(DltopError):
@@ -28,7 +29,7 @@ class Member(NamedTuple):
 
     stat: Stat
     run_path: str | None
-    place: Place
+    place: Seat
     command: str
     has_torch: bool = True
     workers: tuple[Stat, ...] = ()  # named so by torch
@@ -157,7 +158,7 @@ class Tree:
         if run_path:
             with suppress(RunFileError), closing(RunReader(run_path)) as reader:
                 if about := reader.about.value:
-                    place = Place(about.rank, about.world_size, about.local_world_size, about.job)
+                    place = Seat(about.rank, about.world_size, about.local_world_size, about.job)
                     command = os.path.basename(about.argv[0]) if about.argv else ""
                     member = Member(stat, run_path, place, command or "python", True, tuple(workers), others)
                     return member._replace(provisional=reader.words.provisional == 1, children=children)
@@ -199,7 +200,10 @@ class Tree:
 
 
 def _is_helper(pid: int) -> bool:
-    return any(mark in word for word in process.command_line(pid)[:4] for mark in HELPER_MARKS)
+    """By the library that its program is in."""
+    words = process.command_line(pid)[:5]
+    tracks = any(word.startswith("from multiprocessing.resource_tracker") for word in words)
+    return tracks or words[1:3] == ["-m", "wandb"] or any(is_in(word, *HELPERS) for word in words)
 
 
 def _with_late_ranks(sure: list[Member], found: list[Member]) -> list[Member]:

@@ -12,11 +12,11 @@ from dltop.collect.probing import Probes
 from dltop.collect.processes.children import Children
 from dltop.collect.processes.open_files import OpenFiles
 from dltop.collect.processes.own_reads import OwnReads
-from dltop.collect.stacks import spied
 from dltop.measure.series import Growth, Rate
 from dltop.probes import process, procfs, waiting
 from dltop.probes.pyspy import SpyThread
 from dltop.snapshot.schema import BlockedOn, Frame
+from dltop.stacks import frames, spied
 
 RATE_WINDOW_S = 3.0
 # Reading private memory takes a lock that the job needs, so it is done often only while it grows.
@@ -188,7 +188,7 @@ class Vitals:
         wanted = thread or self.thread
         chosen = next((t for t in threads if t.thread_id in (wanted, procfs.own_view_of(wanted))), None)
         if chosen is None and wanted == self.pid:
-            named = (t for t in threads if spied.is_worker(t.frames) or t.name == "MainThread")
+            named = (t for t in threads if frames.is_worker(t.frames) or t.name == "MainThread")
             chosen = next(named, None)
         return chosen
 

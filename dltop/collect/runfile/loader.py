@@ -16,7 +16,6 @@ from dltop.measure.window import BatchTable, Window
 from dltop.record import documents
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Epoch, Kind, Phase
 from dltop.record.lanes import FetchLane, LoaderLane
-from dltop.snapshot import frames
 from dltop.snapshot.schema import (
     Failure,
     Frame,
@@ -30,6 +29,7 @@ from dltop.snapshot.schema import (
     WholeRun,
     Worker,
 )
+from dltop.stacks import frames
 
 # The recent window is this long, or long enough for this many batches, up to the long window.
 WINDOW_NS, WINDOW_BATCHES, LONG_WINDOW_NS = 15 * SECOND, 20, 120 * SECOND

@@ -10,8 +10,8 @@ from dltop.keeper.recorded_work import RecordedWork
 from dltop.keeper.work import Work
 from dltop.record import fields
 from dltop.record.reader import RunReader
-from dltop.snapshot import frames
 from dltop.snapshot.schema import Collective, Pause, Witness
+from dltop.stacks import frames
 
 KEEPER_LATE_NS = 5_000_000_000
 WITNESSES: dict[int, Witness] = {each: cast(Witness, each.name.lower()) for each in fields.Witness}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dltop.collect.stacks import shares
+from dltop.collect.profile import shares
 from dltop.record.documents import FetchProfile, Spot
 from dltop.record.lanes import FetchLane
 from dltop.snapshot.schema import HotLine, Loader, SlowSample, Stage

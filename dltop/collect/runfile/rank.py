@@ -8,12 +8,12 @@ from collections import defaultdict
 
 from dltop.collect.jobs import runs
 from dltop.collect.processes.family import Family
+from dltop.collect.profile import shares
 from dltop.collect.runfile import ledger, pauses
 from dltop.collect.runfile.history import History, with_hung_samples
 from dltop.collect.runfile.loader import HookedLoader, failure_of
 from dltop.collect.runfile.profiles import Profiles
 from dltop.collect.runfile.workers import Moment, recorded_growth, saved_stack
-from dltop.collect.stacks import shares
 from dltop.measure.step import Steps
 from dltop.record import clock
 from dltop.record.documents import About
@@ -21,8 +21,9 @@ from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Footprint, Phas
 from dltop.record.format2 import MAX_LOADERS
 from dltop.record.lanes import LoaderLane
 from dltop.record.reader import RunReader
-from dltop.snapshot import frames, units
+from dltop.snapshot import units
 from dltop.snapshot.schema import Failure, Frame, Gpu, Holdup, HotLine, Loader, Rank, Replicas, Status, Worker
+from dltop.stacks import frames
 
 WINDOW_S = 15.0
 SLOW_EXIT_NS, SILENT_NS = 2_000_000_000, 3_000_000_000

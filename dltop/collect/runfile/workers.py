@@ -10,14 +10,14 @@ from dltop.collect.processes.awaited_file import with_awaited_file
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.vitals import LOOK_CLOSER_S, Vitals
 from dltop.collect.runfile.lane_past import LanePast
-from dltop.collect.stacks import spied
 from dltop.measure.series import Growth, Rate
 from dltop.probes import procfs
 from dltop.record.documents import Producer, SavedStacks
 from dltop.record.fields import PHASE_MASK, Footprint, Kind, Phase
 from dltop.record.lanes import FetchLane
-from dltop.snapshot import frames, schema
+from dltop.snapshot import schema
 from dltop.snapshot.schema import BUSY_PHASES, Frame, Worker
+from dltop.stacks import frames, spied
 
 PHASES: dict[int, schema.Phase] = {phase: cast(schema.Phase, phase.name.lower()) for phase in Phase}
 

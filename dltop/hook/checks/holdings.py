@@ -13,7 +13,7 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from dltop.hook.core.objects import bases_of, fields_of, members_of, module_of
-from dltop.record.origins import package_of
+from dltop.stacks.origins import package_of
 
 MOST_OBJECTS, MOST_ITEMS, MOST_FIELDS, MOST_GLOBALS = 600, 32, 96, 512
 MOST_WAITING = 2000

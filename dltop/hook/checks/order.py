@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dltop.hook import checks
-from dltop.hook.checks import own_part
 from dltop.hook.core import callers, roles
 from dltop.hook.core.guard import optional
 from dltop.hook.core.lineage import MAX_NAME, nothing
@@ -64,7 +63,6 @@ class Orders:
         self._begun: tuple[int, Callable[[], object]] = 0, nothing
         self._has_varied = False
         self._batches = self._optimizers = 0
-        self._picks_own_part: dict[int, bool] = {}
 
     def begin(self, slot: Slot, batches_before: int, among_ranks: bool) -> bool:
         """Returns whether it wants the epoch's first indices."""
@@ -79,17 +77,11 @@ class Orders:
         shuffler = _shuffler(chain) if slot.settings.kind == "map" else None
         if shuffler is None and not among_ranks:
             return False
-        caller = callers.caller()
-        if among_ranks and caller.path not in self._picks_own_part and len(self._picks_own_part) < CALLERS_KEPT:
-            self._picks_own_part[caller.path] = own_part.may_be_picked()
         replicas = (number(sampler, "num_replicas") or number(sampler, "num_processes") for sampler in chain)
-        saved = self._saved._replace(
-            replicas=next(filter(None, replicas), None), picks_own_part=any(self._picks_own_part.values())
-        )
-        self._save(slot, saved)
+        self._save(slot, self._saved._replace(replicas=next(filter(None, replicas), None)))
         if shuffler is None or not roles.grad_enabled() or not type(shuffler).__weakrefoffset__:
             return False
-        self._begun = caller.path, weakref.ref(shuffler)
+        self._begun = callers.caller().path, weakref.ref(shuffler)
         return True
 
     @optional

@@ -13,12 +13,11 @@ from typing import Literal, NamedTuple
 from dltop.hook.core.frames import HOOK_FOLDER
 from dltop.hook.core.guard import optional
 from dltop.record.documents import SavedFrame
-from dltop.record.origins import is_third_party, package_of
+from dltop.stacks.origins import is_third_party, package_of
 
 Purpose = Literal["train", "validation", "test", "predict"]
 MAX_PATH, MAX_FILE, MAX_FUNCTION = 300, 80, 80
 _PASSING_ON = ("torch", "torchdata", "tqdm")
-_EVALUATES = re.compile(r"(^|_)(val|valid|validate|validation|eval|evaluate|evaluation|test)(_|$)")
 # The loops of frameworks, as a pattern for `module:function`. The innermost one says what a loader is for.
 _LOOPS: tuple[tuple[re.Pattern[str], Purpose], ...] = (
     (re.compile(r"lightning.*\.loops\.evaluation_loop:|^transformers\.trainer:evaluation_loop$"), "validation"),
@@ -42,7 +41,6 @@ class Caller(NamedTuple):
     site: str | None = None  # the innermost line outside torch, as `file:line`
     frame: SavedFrame | None = None  # the user's innermost line or, if all is installed, `site`
     purpose: Purpose | None = None  # what a framework's loop says
-    evaluator: str | None = None  # the user's function, if it has a name such as `validate`
     in_generator: bool = False  # the user's line is in a generator or a constructor, which may run many times at once
 
 
@@ -59,7 +57,7 @@ def caller() -> Caller:
 
 @optional
 def _from_stack() -> Caller:
-    path, site, users, packaged, evaluator = 0, None, None, None, None
+    path, site, users, packaged = 0, None, None, None
     purpose: Purpose | None = None
     in_generator = own_loop = constructing = False
     for frame, line in traceback.walk_stack(sys._getframe()):
@@ -84,5 +82,4 @@ def _from_stack() -> Caller:
             holds = bool(code.co_flags & inspect.CO_GENERATOR) or function == "__init__"
             in_generator |= holds
             own_loop = not holds and function not in ("__iter__", "__next__") and not loop
-            evaluator = function[:MAX_FUNCTION] if _EVALUATES.search(function) else evaluator
-    return Caller(path, site, users or packaged, purpose, evaluator, in_generator)
+    return Caller(path, site, users or packaged, purpose, in_generator)

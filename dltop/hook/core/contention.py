@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from threading import Thread
 from types import FrameType
 
-from dltop.hook.core import step_places, watchdog
+from dltop.hook.core import watchdog
 from dltop.hook.core.ticking import SECOND, Moment
 from dltop.record.documents import Rival, SavedFrame
+from dltop.stacks.step_lines import line_of
 
 BUSY_SHARE = 0.15  # of a core
 MAX_LINES = 32
@@ -38,7 +39,7 @@ class Contention:
         self._samples += 1
         self._late_ns += 0 if moment.collected else moment.late_ns
         if self._ident in frames and self._ident is not None:
-            self._lines[step_places.place_of(frames[self._ident])[0].frame] += moment.count
+            self._lines[line_of(frames[self._ident])[0].frame] += moment.count
 
     def tick(self, threads: Iterable[tuple[int, Thread]], trainer: int, own_delay_ns: int, now: int) -> None:
         others = {t.native_id: (ident, t.name) for ident, t in threads if t.native_id and t.native_id != trainer}

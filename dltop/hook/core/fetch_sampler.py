@@ -9,13 +9,13 @@ from dltop.hook.core import variables
 from dltop.hook.core.frames import HOOK_FOLDER
 from dltop.hook.core.guard import optional
 from dltop.hook.core.ticking import SECOND, Gil, Moment
-from dltop.record import stages
 from dltop.record.documents import FetchProfile, SlowFile, Spot
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind
 from dltop.record.format2 import FETCH, SLOWEST_KEPT
 from dltop.record.notes import unpack_note
-from dltop.record.origins import package_of
 from dltop.record.writer import Region
+from dltop.stacks import stages
+from dltop.stacks.origins import FETCHER, is_in, package_of
 
 MAX_SPOTS, MAX_CALLS = 48, 48
 HALF_LIFE_NS = 20 * SECOND
@@ -31,7 +31,7 @@ def fetching_frames(frame: FrameType | None) -> list[FrameType]:
         code = frame.f_code
         if not code.co_filename.startswith(HOOK_FOLDER):
             found.append(frame)
-            if code.co_name == "fetch" and code.co_filename.endswith("/data/_utils/fetch.py"):
+            if code.co_name == "fetch" and is_in(code.co_filename, FETCHER):
                 return found
         frame = frame.f_back
     return []

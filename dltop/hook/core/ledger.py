@@ -10,16 +10,15 @@ from math import inf
 from threading import Thread
 from types import FrameType
 
-from dltop.hook.core import step_places
 from dltop.hook.core.contention import Contention
 from dltop.hook.core.slots import Slot
-from dltop.hook.core.step_places import Sign
 from dltop.hook.core.step_sampler import Booking, Gap, StepSampler
 from dltop.hook.core.ticking import SECOND, SLICE_NS, Moment
 from dltop.record.documents import SavedLine, StepProfile
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Phase, Totals, Witness
 from dltop.record.format2 import FETCH, HEADER, LOADER
 from dltop.record.writer import Region
+from dltop.stacks.step_lines import Sign, line_of
 
 TOTALS_EVERY_NS, PROFILE_EVERY_NS = 900_000_000, 1_900_000_000
 HALF_LIFE_NS = 20 * SECOND
@@ -55,7 +54,7 @@ class Ledger:
         if self._words[HEADER.witness] == Witness.PROMPT:
             self._steps.ns["prompt"] += moment.count * SLICE_NS
             return
-        place, signs = step_places.place_of(frames.pop(ident))
+        line, signs = line_of(frames.pop(ident))
         frames.clear()  # booking may give up the GIL, and a frame that ends meanwhile must not be freed on this thread
         if waiting and Sign.QUEUE in signs:  # it waits for a prefetching thread, which waits for its loader
             self._input_ns += moment.count * SLICE_NS
@@ -63,7 +62,7 @@ class Ledger:
         last = max(slots, key=lambda slot: slot.region.words[LOADER.left_at])
         validating = last.in_epoch and not last.is_spent and last not in _training(slots)
         gap = Gap(last.region.words[LOADER.left_at], validating, self.among_ranks, self._contention.is_on)
-        self._steps.book(place, signs, trainer, gap, moment)
+        self._steps.book(line, signs, trainer, gap, moment)
 
     def tick(self, slots: Sequence[Slot], threads: Iterable[tuple[int, Thread]], own_delay_ns: int, now: int) -> None:
         waited_ns = self._new_waits_ns(slots, now)
@@ -126,8 +125,8 @@ class Ledger:
         samples, whole = self._recent_samples, (now - self.began) / SLICE_NS
         ranked = sorted(self._lines.items(), key=lambda item: -max(item[1][0] / samples, item[1][1] / whole))
         lines = [
-            SavedLine(*place, part, waits_on, recent / samples, total / whole, int(total))
-            for (place, part, waits_on), (recent, total) in ranked[:LINES_SAVED]
+            SavedLine(*line, part, waits_on, recent / samples, total / whole, int(total))
+            for (line, part, waits_on), (recent, total) in ranked[:LINES_SAVED]
         ]
         profile = StepProfile(rival=self._contention.rival, longest_gc_ns=self._steps.longest_gc_ns)
         while not self._header.write("step", profile._replace(lines=tuple(lines))) and lines:

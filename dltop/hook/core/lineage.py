@@ -69,8 +69,6 @@ def _names(origin: Origin, kind: str) -> Iterator[str]:
     yield plain
     if origin.caller.purpose and not origin.name:
         yield from (f"{plain} {number}" for number in itertools.count(2))
-    if origin.caller.evaluator:
-        yield f"{plain} ({origin.caller.evaluator})"
     file, line, _ = origin.maker.frame or origin.caller.frame or ("", 0, "")
     place = f" ({os.path.basename(file)[:MAX_NAME]}:{line})" if file else ""
     yield from (f"{plain} {number}{place}" for number in itertools.count(2))

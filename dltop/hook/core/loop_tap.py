@@ -19,7 +19,7 @@ from dltop.hook.core.slots import Slot
 from dltop.hook.core.watchdog import SECOND
 from dltop.record.documents import Incident
 from dltop.record.fields import PHASE_BITS, UNKNOWN, Epoch, Phase, Tick, bucket_of
-from dltop.record.format2 import LOADER
+from dltop.record.format2 import HEADER, LOADER
 
 Iterator = TypeVar("Iterator")
 TICK_NS = SECOND
@@ -160,7 +160,8 @@ class LoopTap(Generic[Iterator]):
         slot, slots, settings = self.slot, self.run.slots, self.slot.settings
         lap = max(0, self.delivered - 1) // settings.length if settings.repeats and settings.length else 0
         others = [(other.usage, other.region.words[BATCH_COUNT]) for other in slots.all if other is not slot]
-        slot.usage.look(now, (self.epoch, lap), batches, others, ended)
+        steps = self.run.file.header.words[HEADER.optimizer_steps]
+        slot.usage.look(now, (self.epoch, lap), batches, steps, others, ended)
         slots.assign_roles()
 
     def go_on_from(self, drawn: int) -> None:

@@ -13,8 +13,8 @@ from dltop.hook.core.slots import Slot
 from dltop.hook.core.watchdog import SECOND
 from dltop.record.fields import Prompt
 from dltop.record.format2 import HEADER, LOADER
-from dltop.record.prompts import prompt_in
 from dltop.record.writer import Region
+from dltop.stacks.prompts import prompt_in
 
 PAUSE_NS = SECOND
 OTHER_THREADS_SIGHTED = 16

@@ -1,4 +1,4 @@
-"""Tells training from validation, by what autograd does while a loader's batches are in use.
+"""Tells training from validation, by what the optimizer and autograd do while a loader's batches are in use.
 
 The time between a validation loader's batches is booked as a pause. So that role needs firm evidence, and a loader
 that has ever been trained on never gets it. All of this runs on the loop's thread, about once a second.
@@ -32,6 +32,7 @@ def _graph_nodes() -> int | None:
 
 
 class _Look(NamedTuple):
+    steps: int  # of the job's optimizers
     at: int
     thread: int
     epoch: object
@@ -49,17 +50,24 @@ class Usage:
         self.in_order = False  # its sampler is known not to shuffle
         self.trains = self.has_drawn_with_grad = False
         self._grad: bool | None = None  # at the last look
-        self._builds_graphs: bool | None = None
+        self._learns: bool | None = None  # the optimizer steps meanwhile or, in a job with none, graphs are built
         self._in_lockstep = self._was_left = False
         self._last: _Look | None = None
 
-    def look(self, now: int, epoch: object, batches: int, others: Sequence[tuple[Usage, int]], ended: bool) -> None:
+    def look(
+        self, now: int, epoch: object, batches: int, steps: int, others: Sequence[tuple[Usage, int]], ended: bool
+    ) -> None:
         """`others` are the job's other loaders, each with its count of batches."""
         self._grad = grad_enabled()
         self.has_drawn_with_grad |= bool(self._grad and batches > 1)
+        if steps and self._last and not self._last.steps:  # until now, a graph was the best sign of training
+            self.trains, self._learns = False, None
         self.trains |= self.caller.purpose == "train"
         rivals = [count for usage, count in others if usage._grad]
-        last, look = self._last, _Look(now, threading.get_ident(), epoch, _graph_nodes(), batches, sum(rivals), ended)
+        last, look = (
+            self._last,
+            _Look(steps, now, threading.get_ident(), epoch, _graph_nodes(), batches, sum(rivals), ended),
+        )
         self._last = look
         for usage, _ in others:
             usage._was_left |= bool(self._grad and self.has_drawn_with_grad and usage._last)
@@ -70,14 +78,15 @@ class Usage:
             return  # whatever ran between two of its epochs was not its doing
         keeps_pace = own > 0 and (own + 1) * max(1, len(rivals)) >= foreign
         self._in_lockstep |= bool(foreign) and keeps_pace
-        if look.nodes is None or last.nodes is None or (foreign and not keeps_pace):
+        before, after = (last.steps, look.steps) if steps else (last.nodes, look.nodes)
+        if after is None or (foreign and not keeps_pace):
             return
-        if look.nodes != last.nodes:
+        if after != before:
             if last.epoch == epoch or self._grad:
-                self._builds_graphs = True
-            self.trains |= bool(self._grad) and not self.caller.evaluator and not self.caller.purpose
-        elif self._builds_graphs is None and last.epoch == epoch and (ended or now - last.at >= QUIET_NS):
-            self._builds_graphs = False
+                self._learns = True
+            self.trains |= bool(self._grad) and not self.caller.purpose
+        elif self._learns is None and last.epoch == epoch and (ended or now - last.at >= QUIET_NS):
+            self._learns = False
 
     def role(self, job_trains: bool, with_grad: int, background: bool) -> Role | None:
         """`with_grad` is how many of the job's loaders have been drawn from with autograd on."""
@@ -87,13 +96,11 @@ class Usage:
             return "validation" if self.caller.purpose in ("validation", "test") else None
         if self._in_lockstep or background:
             return None
-        named = bool(self.caller.evaluator)
         if self._grad is False:
             # A job that only infers has no gradients either, and there the time between batches is the step.
-            beside_another = (named or self._was_left) and with_grad > self.has_drawn_with_grad
-            # A custom autograd function makes a node even under `no_grad`, so the function's name may overrule that.
-            builds_none = not self._builds_graphs and self._last is not None and self._last.nodes is not None
-            validates = (job_trains or beside_another) and (named or builds_none)
+            beside_another = self._was_left and with_grad > self.has_drawn_with_grad
+            is_measured = self._last is not None and bool(self._last.steps or self._last.nodes is not None)
+            validates = (job_trains or beside_another) and is_measured and not self._learns
         else:  # `no_grad` may be inside the loop
-            validates = job_trains and self._builds_graphs is False and (named or self.in_order)
+            validates = job_trains and self._learns is False and self.in_order
         return "validation" if validates else None

@@ -11,7 +11,7 @@ from dltop.hook.loaders.wrappers import Method
 
 # Processes with these in their command line import torch for a parent. A rank among them is recorded from its
 # `init_process_group` or its first loader.
-HELPER_MARKS = ("--multiprocessing-fork", "multiprocessing.forkserver", "compile_worker")
+HELPER_MARKS = ("--multiprocessing-fork", "multiprocessing.forkserver", "/_inductor/compile_worker/")
 
 
 class Beginning:

@@ -12,6 +12,7 @@ from dltop.hook.core import arrays
 from dltop.hook.core.frames import HOOK_FOLDER
 from dltop.record import masking
 from dltop.record.names import MAX_TEXT
+from dltop.stacks.origins import is_in
 
 MAX_KEY_ITEMS, MAX_KEY_LENGTH, MAX_KEY_TEXT = 8, 100, 128
 KEY_TYPES = (str, bytes, tuple)
@@ -98,7 +99,9 @@ def through_subsets(chain: list[Subset], labels: Sequence[object]) -> Sequence[o
 def is_torchs(function: object) -> bool:
     """Whether it is torch's own, or dltop's wrapper of that. Any other may need a real list of indices."""
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    return is_torchs(vars(function)["__wrapped__"]) if file.startswith(HOOK_FOLDER) else "/torch/utils/data/" in file
+    return (
+        is_torchs(vars(function)["__wrapped__"]) if file.startswith(HOOK_FOLDER) else is_in(file, "torch/utils/data/")
+    )
 
 
 def takes_whole_batches(chain: list[Subset], inner: object) -> bool:

@@ -14,8 +14,6 @@ from dltop.hook.core.objects import bases_of, fields_of, module_of, name_of
 from dltop.record.ranks import place_from
 
 MAX_OBJECTS = 128
-# What a hand-written stream calls its list of shards. `files` and `urls` may just as well list samples.
-OWN_NAMES = ("shards", "shard_urls", "shard_paths", "shard_files", "shard_list")
 
 
 @optional
@@ -43,8 +41,7 @@ class _Walk:
         # A chain, a mix or a wrapper is as limited as its most limited part.
         groups = [_items(value) or [value] for value in list(fields.values())[:MAX_OBJECTS]]
         parts = [part for group in groups if _is_stream(group[0]) for part in group]
-        counts = [*map(self.stream, parts), *(_length(fields.get(name)) for name in OWN_NAMES)]
-        return min(filter(None, counts), default=None)
+        return min(filter(None, map(self.stream, parts)), default=None)
 
     def _webdataset(self, stages: list[object]) -> int | None:
         if not stages or not _derives_from(stages[0], "webdataset", "SimpleShardList"):

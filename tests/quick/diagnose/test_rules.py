@@ -27,7 +27,6 @@ from dltop.diagnose.history import remember
 from dltop.diagnose.verdict import diagnose
 from dltop.export import markdown, text
 from dltop.measure.series import Growth
-from dltop.snapshot import frames
 from dltop.snapshot.schema import (
     Advice,
     BlockedOn,
@@ -42,6 +41,7 @@ from dltop.snapshot.schema import (
     Standstill,
     WholeRun,
 )
+from dltop.stacks import frames
 from dltop.view.lines import plain
 from dltop.view.verdict import sentences
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dltop.probes.pyspy import SpyFrame
-from dltop.snapshot.frames import WORKER_LOOP
 from dltop.snapshot.schema import Frame, Phase
-
-_LOADER = re.compile(r"/torch/utils/data/|/torchdata/stateful_dataloader/")
-# The job may run an earlier release of the hook, which kept these files one level up.
-_WATCHED_SOURCE = re.compile(r"/dltop/hook/(iterables/)?proxy\.py$")
-_HOOK_THREAD = re.compile(r"/dltop/hook/(core/)?watchdog\.py$")
+from dltop.stacks.frames import WORKER_LOOP, SpyFrame, is_worker, name_of
+from dltop.stacks.origins import FETCHER, HOOK, LOADERS, is_in
 
 
 def frames_of(frames: Sequence[SpyFrame]) -> tuple[Frame, ...]:
-    return tuple(Frame(*frame[:3]) for frame in live_part(frames) if "/dltop/hook/" not in frame.file)
+    return tuple(Frame(*frame[:3]) for frame in live_part(frames) if not is_in(frame.file, HOOK))
 
 
 def live_part(frames: Sequence[SpyFrame]) -> Sequence[SpyFrame]:
@@ -28,28 +22,20 @@ def live_part(frames: Sequence[SpyFrame]) -> Sequence[SpyFrame]:
     return frames
 
 
-def _name(frame: SpyFrame) -> str:
-    return frame.function.rpartition(".")[2]
-
-
 def in_loader(frames: Sequence[SpyFrame]) -> bool:
     return any(
-        (_LOADER.search(f.file) and _name(f) in ("__next__", "__iter__", "fetch"))
-        or (_WATCHED_SOURCE.search(f.file) and _name(f) == "_next")
+        (is_in(f.file, *LOADERS) and name_of(f) in ("__next__", "__iter__", "fetch"))
+        or (is_in(f.file, HOOK + "iterables/proxy.py") and name_of(f) == "_next")
         for f in frames
     )
 
 
 def is_fetch(frame: SpyFrame) -> bool:
-    return frame.file.endswith("/data/_utils/fetch.py") and _name(frame) == "fetch"
-
-
-def is_worker(frames: Sequence[SpyFrame]) -> bool:
-    return any(frame.function == WORKER_LOOP for frame in frames)
+    return is_in(frame.file, FETCHER) and name_of(frame) == "fetch"
 
 
 def is_hooks_thread(frames: Sequence[SpyFrame]) -> bool:
-    return any(_HOOK_THREAD.search(frame.file) for frame in frames)
+    return any(is_in(frame.file, HOOK + "core/watchdog.py") for frame in frames)
 
 
 class Doing(NamedTuple):
@@ -64,18 +50,18 @@ def doing(stack: Sequence[SpyFrame]) -> Doing:
     frames = live_part(stack)
     loop = dict(frames[-1].numbers) if is_worker(frames) else {}
     worker, task = loop.get("worker_id"), loop.get("idx")
-    fetcher = [depth for depth, frame in enumerate(frames) if frame.file.endswith("/data/_utils/fetch.py")]
-    if not fetcher or _name(frames[fetcher[-1]]) != "fetch":
+    fetcher = [depth for depth, frame in enumerate(frames) if is_in(frame.file, FETCHER)]
+    if not fetcher or name_of(frames[fetcher[-1]]) != "fetch":
         if not is_worker(frames):
             return Doing("waiting" if in_loader(frames) else "outside")
-        called = [frame for frame in frames[:-1] if "/dltop/hook/" not in frame.file]
-        idle = not called or "/multiprocessing/" in called[-1].file or _name(called[-1]) == "is_alive"
+        called = [frame for frame in frames[:-1] if not is_in(frame.file, HOOK)]
+        idle = not called or is_in(called[-1].file, "multiprocessing/") or name_of(called[-1]) == "is_alive"
         return Doing("idle" if idle else "starting", worker)
     inner = frames[: fetcher[0]][::-1]
-    if inner and "/data/_utils/collate.py" in inner[0].file:
+    if inner and is_in(inner[0].file, "torch/utils/data/_utils/collate.py"):
         return Doing("collating", worker, task)
     numbers = dict(frames[fetcher[0]].numbers)
     sample = numbers.get("idx", numbers.get("possibly_batched_index"))  # the second is a number if nothing is batched
-    if inner and inner[0].file.endswith("/torch/utils/data/dataset.py"):  # a Subset: look past it
-        sample = next((dict(f.numbers).get("index") for f in inner if not _LOADER.search(f.file)), None)
+    if inner and is_in(inner[0].file, "torch/utils/data/dataset.py"):  # a Subset: look past it
+        sample = next((dict(f.numbers).get("index") for f in inner if not is_in(f.file, *LOADERS)), None)
     return Doing("fetching", worker, task, sample)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
-from dltop.record.origins import is_third_party, package_of
 from dltop.snapshot.schema import Frame, Worker
+from dltop.stacks.origins import is_in, is_third_party, package_of
 
 WORKER_LOOP = "_worker_loop"
 MAX_CALLS = 16
@@ -15,10 +16,22 @@ _COLLECTIVE = re.compile(
     r"_?(all_\w+|reduce\w*|broadcast\w*|gather\w*|scatter\w*|(monitored_|store_based_)?barrier|send\w*|recv\w*"
     r"|(init|destroy)_process_group|new_group|wait_tensor|sync_module_states|verify_param_shape\w*)"
 )
-_DISTRIBUTED = re.compile(r"/torch/distributed/(distributed_c10d|utils|_functional_collectives|nn/functional)\.py$")
+_DISTRIBUTED = [
+    f"torch/distributed/{name}.py" for name in ("distributed_c10d", "utils", "_functional_collectives", "nn/functional")
+]
 # DDP waits for its peers in these, through calls that are not Python's.
 _DDP_WAITS = ("_distributed_broadcast_coalesced", "_match_all_reduce_for_bwd_pass", "_pre_forward")
-_EXIT = (("/threading.py", "_shutdown"), ("/multiprocessing/util.py", "_exit_function"))
+_EXIT = (("threading.py", "_shutdown"), ("multiprocessing/util.py", "_exit_function"))
+
+
+class SpyFrame(NamedTuple):
+    """As py-spy read it."""
+
+    file: str
+    line: int
+    function: str
+    numbers: tuple[tuple[str, int], ...] = ()
+    shown_locals: tuple[str, ...] = ()  # as `name = value`, only if they were asked for
 
 
 def from_saved(frames: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
@@ -43,7 +56,7 @@ def calls_below(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     return tuple(takewhile(lambda frame: not is_users(frame), frames))[:MAX_CALLS]
 
 
-def name_of(frame: Frame) -> str:
+def name_of(frame: Frame | SpyFrame) -> str:
     """Without the class, which py-spy adds."""
     return frame.function.rpartition(".")[2]
 
@@ -52,17 +65,17 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     """The call that a thread is waiting for other ranks in. It is `backward` for a pass that may hold DDP's."""
     below = calls_below(frames)
     for frame in reversed(below):
-        if _DISTRIBUTED.search(frame.file) and _COLLECTIVE.fullmatch(name_of(frame)):
+        if is_in(frame.file, *_DISTRIBUTED) and _COLLECTIVE.fullmatch(name_of(frame)):
             return name_of(frame).lstrip("_")
-    if below and below[0].file.endswith("/torch/nn/parallel/distributed.py") and name_of(below[0]) in _DDP_WAITS:
+    if below and is_in(below[0].file, "torch/nn/parallel/distributed.py") and name_of(below[0]) in _DDP_WAITS:
         return "broadcast"
-    return "backward" if below and "/torch/autograd/" in below[0].file and "backward" in below[0].function else None
+    return "backward" if below and is_in(below[0].file, "torch/autograd/") and "backward" in below[0].function else None
 
 
 def exit_wait(frames: Sequence[Frame]) -> Frame | None:
     """The frame in which Python, at exit, waits for threads or for child processes."""
     return next(
-        (f for f in calls_below(frames) for file, name in _EXIT if f.file.endswith(file) and f.function == name), None
+        (f for f in calls_below(frames) for file, name in _EXIT if is_in(f.file, file) and f.function == name), None
     )
 
 
@@ -70,5 +83,9 @@ def located(worker: Worker, stack: Sequence[Frame]) -> Worker:
     return worker._replace(frame=users_frame(stack), calls=calls_below(stack)) if stack else worker
 
 
-def is_worker(frames: Sequence[Frame]) -> bool:
+def is_worker(frames: Sequence[Frame | SpyFrame]) -> bool:
     return any(frame.function == WORKER_LOOP for frame in frames)
+
+
+def learns(frames: Iterable[Frame]) -> bool:
+    return any(is_in(frame.file, "torch/optim/", "torch/autograd/") for frame in frames)

@@ -9,13 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from dltop.collect.probing import Probes
-from dltop.collect.stacks import shares, spied
+from dltop.collect.profile import shares
 from dltop.probes import pyspy
 from dltop.probes.source import source_line
-from dltop.record import stages
 from dltop.record.documents import Spot
-from dltop.snapshot import frames
 from dltop.snapshot.schema import Frame, HotLine, Stage
+from dltop.stacks import frames, spied, stages
 
 KEPT_S = 45.0
 MIN_MAIN_SAMPLES = 40
@@ -73,10 +72,10 @@ class Profiler:
                 main_samples += 1
                 main_waiting += loading
                 main_places.add(thread.frames)
-            if spied.is_worker(live):
+            if frames.is_worker(live):
                 worker_samples += 1
                 worker_fetching += loading
-            if loading or spied.is_worker(live) or any(name in thread.name for name in producers):
+            if loading or frames.is_worker(live) or any(name in thread.name for name in producers):
                 counts.update(filter(None, [_spot(live)]))
         return Chunk(counts, main_samples, main_waiting, len(main_places), worker_samples, worker_fetching)
 
@@ -128,10 +127,10 @@ class Profiler:
         return times[-1] - times[0] + pyspy.PROFILE_S if times else 0.0
 
 
-def _spot(stack: Sequence[pyspy.SpyFrame]) -> Spot | None:
+def _spot(stack: Sequence[frames.SpyFrame]) -> Spot | None:
     """The frames from torch's `fetch` inwards or, with no such call, those inside the loader."""
     fetches = [depth for depth, frame in enumerate(stack) if spied.is_fetch(frame)]
-    if not fetches and spied.is_worker(stack):
+    if not fetches and frames.is_worker(stack):
         return None
     entries = [depth for depth in range(len(stack)) if spied.in_loader(stack[depth : depth + 1])]
     inside = spied.frames_of(stack[: max(fetches or entries, default=len(stack)) + 1])

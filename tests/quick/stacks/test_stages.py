@@ -1,9 +1,9 @@
 import pytest
 
-from dltop.collect.stacks.shares import stages_of
+from dltop.collect.profile.shares import stages_of
 from dltop.record.documents import Spot
-from dltop.record.origins import package_of
-from dltop.record.stages import Call, find
+from dltop.stacks.origins import package_of
+from dltop.stacks.stages import Call, find
 
 SITE = "/env/lib/python3.11/site-packages"
 FETCH = Call(f"{SITE}/torch/utils/data/_utils/fetch.py", 5, "fetch")
@@ -29,6 +29,14 @@ STACKS = {
     ],
     "Warp": [DATASET, own("augment"), own("__call__", "TwoCrops"), COMPOSE, own("__call__", "Warp"), PILLOW],
     "Crop": [DATASET, own("augment"), own("__call__", "Crop")],
+    "Standardize": [DATASET, COMPOSE, own("__call__", "Standardize"), PILLOW],
+    "Flip": [DATASET, own("__call__", "Pipeline"), MODULE, own("forward", "Flip")],
+    "Encoder": [
+        DATASET,
+        own("forward", "Encoder"),
+        MODULE,
+        Call(f"{SITE}/torch/nn/modules/linear.py", 5, "forward", "Linear"),
+    ],
     "convert": [DATASET, FOLDER, PILLOW],
     "Photos.__getitem__": [DATASET, own("<listcomp>")],
     "download": [
@@ -66,11 +74,17 @@ def test_a_library_comes_with_its_package_and_the_users_line():
         (f"{SITE}/six.py", "six"),
         ("/usr/lib/python3.11/json/decoder.py", "json"),
         ("<frozen os>", "os"),
-        ("/src/pytorch/torch/serialization.py", "torch"),
+        ("/home/ada/torch/optim/mine.py", None),
     ],
 )
 def test_whose_code_a_file_is(file, package):
     assert package_of(file) == package
+
+
+def test_torch_that_was_built_from_source_is_known_by_what_its_folder_holds(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/torch_version.py").touch()
+    assert package_of(f"{tmp_path}/torch/serialization.py") == "torch"
 
 
 def test_a_function_that_is_all_of_the_fetch_gives_way_to_those_that_it_calls():

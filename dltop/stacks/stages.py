@@ -7,18 +7,15 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dltop.record.origins import package_of
+from dltop.stacks.origins import LOADERS, is_in, is_third_party, library_path, package_of
 
 COLLATE, COLLECTING = "collate", "garbage collection"
 OBJECT_CALLS = ("__call__", "forward")
 DATASET_CALLS = ("__getitem__", "__getitems__", "__iter__", "__next__")
-_CONTAINER = re.compile(
-    r"\w*(Compose|Sequential)\w*|Random(Apply|Choice|Order)|(One|Some)O(f|rOther)|Lambda|Standard\w+"
-)
 # These only pass samples along, to the user's functions among others.
-_PLUMBING = re.compile(r"/(torch/utils/data|torchdata|(site|dist)-packages/(datasets|webdataset|accelerate))/")
-_DISPATCH = re.compile(r"/torch/(nn/modules/module|utils/_contextlib)\.py$|/(contextlib|functools)\.py$")
-_HOLDS_A_DATASET = re.compile(r"dataset|/data/", re.IGNORECASE)
+_PLUMBING = *LOADERS, "datasets/", "webdataset/", "accelerate/"
+_DISPATCH = "torch/nn/modules/module.py", "torch/utils/_contextlib.py", "contextlib.py", "functools.py"
+_HOLDS_A_DATASET = re.compile(r"dataset|/data/", re.IGNORECASE)  # of a library's modules
 
 
 class Call(NamedTuple):
@@ -39,16 +36,30 @@ class Found(NamedTuple):
 
 
 @functools.lru_cache(maxsize=2048)
-def _passes_on(file: str, function: str, owner: str | None) -> bool:
+def _passes_on(file: str, function: str) -> bool:
+    library = library_path(file)
     if function in DATASET_CALLS:  # an array or a table has these too
-        return package_of(file) is None or bool(_HOLDS_A_DATASET.search(file) or _PLUMBING.search(file))
-    if function in ("default_loader", "wrapper", "wrapped_function") or function.startswith("<"):
+        return not library or bool(_HOLDS_A_DATASET.search(library)) or is_in(file, *_PLUMBING)
+    if function.startswith("<") or (library and function in ("default_loader", "wrapper", "wrapped_function")):
         return True
-    return _is_container(function, owner) or bool(_PLUMBING.search(file) or _DISPATCH.search(file))
+    return is_in(file, *_PLUMBING, *_DISPATCH)
 
 
-def _is_container(function: str, owner: str | None) -> bool:
-    return function in OBJECT_CALLS and bool(owner and _CONTAINER.fullmatch(owner))
+def _is_transform(call: Call) -> bool:
+    """An object that is called, but for torch's own layers and the standard library's."""
+    is_object = call.function in OBJECT_CALLS and call.owner is not None
+    return is_object and (package_of(call.file) is None or is_third_party(call.file))
+
+
+def _holds_the_next(call: Call, below: Sequence[Call]) -> bool:
+    """Whether it is a container: a library's object that leads to a transform or to the user's code, or an object of
+    the user's that calls a transform itself."""
+    if not _is_transform(call):
+        return False
+    if package_of(call.file):
+        return any(_is_transform(inner) or package_of(inner.file) is None for inner in below)
+    called = next((inner for inner in below if not _passes_on(inner.file, inner.function)), None)
+    return called is not None and _is_transform(called)
 
 
 def owner_in(qualified_name: str) -> str | None:
@@ -65,11 +76,11 @@ def name_of(call: Call) -> str:
 
 def _stage(calls: Sequence[Call]) -> tuple[Call, Call | None]:
     """The stage, and the user's next function below it."""
-    start = max((depth for depth, call in enumerate(calls) if _is_container(call.function, call.owner)), default=0)
-    below = calls[start:]
-    named = [call for call in below if not call.yields and not _passes_on(call.file, call.function, call.owner)]
+    containers = (depth for depth, call in enumerate(calls) if _holds_the_next(call, calls[depth + 1 :]))
+    below = calls[max(containers, default=-1) + 1 :]
+    named = [call for call in below if not call.yields and not _passes_on(call.file, call.function)]
     callers = below[: below.index(named[0])] if named else below
-    caller = next((c for c in reversed(callers) if c.function[0] != "<" and not _DISPATCH.search(c.file)), None)
+    caller = next((c for c in reversed(callers) if c.function[0] != "<" and not is_in(c.file, *_DISPATCH)), None)
     if not named:
         return caller or calls[-1], None
     for call in named:  # the user's own functions may lead on to a transform
@@ -79,7 +90,7 @@ def _stage(calls: Sequence[Call]) -> tuple[Call, Call | None]:
             break
     if package_of(named[0].file):
         # `decode_example` says more than the function of tarfile or Pillow that it happens to be in.
-        return caller if caller and _PLUMBING.search(caller.file) and caller is not calls[0] else named[0], None
+        return caller if caller and is_in(caller.file, *_PLUMBING) and caller is not calls[0] else named[0], None
     return named[0], next((call for call in named[1:2] if package_of(call.file) is None), None)
 
 
@@ -87,7 +98,12 @@ def find(calls: Sequence[Call], collating: bool) -> Found:
     """`calls` runs from the outermost, and begins with torch's `fetch`."""
     stage, inner = _stage(calls)
     own = [depth for depth, call in enumerate(calls) if call.line and package_of(call.file) is None]
-    below = [c for c in calls[own[-1] + 1 :] if not _passes_on(c.file, c.function, c.owner)] if own else []
+    below = [
+        call
+        for depth, call in enumerate(calls)
+        if own and depth > own[-1]
+        if not _passes_on(call.file, call.function) and not _holds_the_next(call, calls[depth + 1 :])
+    ]
     return Found(
         stage=COLLATE if collating else name_of(stage),
         package=None if collating else package_of(stage.file),

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from dltop.record.documents import Spot
-from dltop.record.origins import package_of
 from dltop.snapshot.schema import Frame, HotLine, Stage
+from dltop.stacks.origins import package_of
 
 MIN_SAMPLES = 10
 STAGES_LISTED, LINES_LISTED = 12, 12

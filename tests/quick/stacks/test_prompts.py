@@ -1,6 +1,6 @@
 import pytest
 
-from dltop.record.prompts import prompt_in
+from dltop.stacks.prompts import prompt_in
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Where the time of fetching goes, by line and by stage."""

@@ -1,1 +1,0 @@
-"""What py-spy's stacks tell."""
