@@ -12,11 +12,26 @@ from dltop.stacks.prompts import prompt_in
         ([("/code/train.py", "step"), ("/lib/python3.12/pdb.py", "_run")], False),
         ([("/code/code.py", "load")], False),
         (
-            [("/lib/IPython/core/magics/execution.py", "time"), ("/lib/IPython/core/interactiveshell.py", "run_code")],
+            [
+                ("/site-packages/IPython/core/magics/execution.py", "time"),
+                ("/site-packages/IPython/core/interactiveshell.py", "run_code"),
+            ],
             False,
         ),
-        ([("/lib/prompt_toolkit/application.py", "run"), ("/lib/IPython/terminal/shell.py", "interact")], True),
-        ([("/lib/ipykernel/kernelbase.py", "_input_request"), ("/lib/IPython/core/shell.py", "run_code")], True),
+        (
+            [
+                ("/site-packages/prompt_toolkit/application.py", "run"),
+                ("/site-packages/IPython/terminal/shell.py", "interact"),
+            ],
+            True,
+        ),
+        (
+            [
+                ("/site-packages/ipykernel/kernelbase.py", "_input_request"),
+                ("/site-packages/IPython/core/shell.py", "run_code"),
+            ],
+            True,
+        ),
     ],
 )
 def test_a_prompt_is_told_from_what_it_runs(stack, waits):

@@ -1,13 +1,11 @@
 """A recording or another host may hold any value that has the right type. None may end the viewer."""
 
 import json
-from contextlib import suppress
 
 from explained import slow_transform
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dltop.errors import DltopError
 from dltop.export import compare, markdown
 from dltop.export.data import json_line
 from dltop.export.prometheus import Exporter
@@ -35,18 +33,20 @@ def show(path, value):
     for key in path[:-1]:
         holder = holder[key]
     holder[path[-1]] = value
-    with suppress(ShapeError, DltopError):
+    try:
         snapshot = decode(Snapshot, document)
-        rank, exporter = snapshot.ranks[0], Exporter()
-        loader, exporter.latest = rank.loaders[0], snapshot
-        for width, height in ((160, 49), (80, 23), (3, 9)):
-            assert len(dashboard.rank_page(snapshot, rank, loader, dashboard.Choices(), width, height)) <= height
-        dashboard.job_page(snapshot, dashboard.Choices(), 80, 23)
-        hot_page(rank, loader, 80)
-        details(loader, loader.workers[0], {"CPU%": []}, 80, 23)
-        markdown.markdown(snapshot)
-        list(exporter.collect())
-        compare.comparison_page(compare.compare(("a", snapshot), ("b", snapshot), None), 80)
+    except ShapeError:
+        return
+    rank, exporter = snapshot.ranks[0], Exporter()
+    loader, exporter.latest = rank.loaders[0], snapshot
+    for width, height in ((160, 49), (80, 23), (3, 9)):
+        assert len(dashboard.rank_page(snapshot, rank, loader, dashboard.Choices(), width, height)) <= height
+    dashboard.job_page(snapshot, dashboard.Choices(), 80, 23)
+    hot_page(rank, loader, 80)
+    details(loader, loader.workers[0], {"CPU%": []}, 80, 23)
+    markdown.markdown(snapshot)
+    list(exporter.collect())
+    compare.comparison_page(compare.compare(("a", snapshot), ("b", snapshot), None), 80)
 
 
 @given(st.sampled_from(PATHS), st.sampled_from(VALUES))
