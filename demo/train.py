@@ -35,9 +35,10 @@ FAULTS = {
     "slow-sample": "one image in a thousand takes seconds",
     "slow-collate": "batches are built through Python lists",
     "slow-start": "workers take 3 s to start, in every short epoch",
-    "stall": "a worker waits for ever on a socket",
+    "slow-upload": "one upload takes a minute: stalled, and then healthy again",
+    "stall": "a worker waits for ever on a socket: stalled, and hung after five minutes",
     "spin": "a worker retries for ever",
-    "lost-batch": "a batch cannot be pickled",
+    "lost-batch": "a batch cannot be pickled: hung at once, since that is proof",
     "main-stall": "the training thread waits for ever on a lock",
     "error": "an image is corrupt",
     "kill": "a worker is killed",
@@ -100,6 +101,10 @@ class Photos(Dataset[tuple[Any, int]]):
 def download_label() -> None:
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as store:
         store.recv(1024)  # the server never answers
+
+
+def upload_checkpoint() -> None:
+    time.sleep(60)  # a slow link
 
 
 def pick_crop() -> None:
@@ -207,6 +212,9 @@ def main() -> None:
             kept.append(labels)
         if fault == "main-stall" and time.time() >= fault_at:
             threading.Event().wait()
+        if fault == "slow-upload" and time.time() >= fault_at:
+            upload_checkpoint()
+            fault = None
         if step % 50 == 0:
             print(
                 f"step {step}  loss {loss.item():.3f}  {50 / (time.perf_counter() - began):.2f} batches/s", flush=True

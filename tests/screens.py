@@ -5,6 +5,7 @@ import time
 
 from snapshots import LINE, judged, loader, rank, starved, worker
 
+from dltop.diagnose.verdict import diagnose
 from dltop.feed.replay_file import Recorder
 from dltop.snapshot.schema import Gpu, GpuIdle
 from dltop.ui.app import Monitor
@@ -70,10 +71,14 @@ def recorded(path, *snapshots, dumps=()):
     return str(path)
 
 
-def hung(**facts):
+def stalled(**facts):
     workers = (*map(worker, range(3)), worker(3, state="blocked", for_s=42.0, sample=48113, frame=LINE))
     stuck = loader(4, workers=workers, phase="waiting", for_s=42.0, gpu_idle=GpuIdle(0.1, 0.07, 1), **facts)
     return judged(rank(stuck, gpu=Gpu(0, "GPU-1", "NVIDIA H100", 0, 61 << 30, 80 << 30, 92)))
+
+
+def hung(**facts):
+    return diagnose(stalled(**facts)._replace(hung_after_s=30))
 
 
 def several_ranks():

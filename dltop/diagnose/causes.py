@@ -21,6 +21,7 @@ from dltop.diagnose import (
     waste,
     wrong_data,
 )
+from dltop.diagnose.brevity import bounded
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.memory import is_swapping
 from dltop.diagnose.slowness import has_batch_times, has_process_figures, is_starved, may_lose_to_restarts
@@ -44,10 +45,11 @@ class Cause(NamedTuple):
     def finding(self, evidence: Evidence, rank: Rank, loader: Loader | None = None) -> Finding:
         summary, fix, worker, sample, frame, for_s, named, _, file, proof, more = evidence
         name, state = blamed.name if (blamed := named or loader) else None, "hung" if proof else self.state
-        return Finding(
+        finding = Finding(
             self.code, rank.rank, name, worker, sample, frame, summary, fix, state, rank.pid, rank.host, for_s,
             file, self.warning, more,
         )  # fmt: skip
+        return bounded(finding)
 
 
 # Within a state, a loader gets the first cause that matches, so the more specific ones come first.

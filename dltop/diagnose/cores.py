@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from dltop.diagnose import handoff, limits
-from dltop.diagnose.evidence import Evidence
+from dltop.diagnose.evidence import Evidence, sentence
 from dltop.diagnose.starvation import cpu_demand, fetch_bound, hot_code, slow, working
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank
@@ -16,9 +16,7 @@ CPU_BOUND_SHARE = 0.5
 CROWDED_CPU_BOUND_SHARE = 0.65  # higher, since even a fetch that only sleeps queues for a core each time it wakes
 CROWDED_SHARE = 0.25  # a job is crowded out when others take this much of its cores
 OTHERS_NAMED = 3
-STOP_THE_OTHERS = (
-    "Stop the other processes, or give the job cores of its own: more workers would only compete with them."
-)
+STOP_THE_OTHERS = "Stop them, or give the job cores of its own."
 THROTTLED_SHARE = 0.25
 IDLE_ELSEWHERE_CORES = 0.6
 # A worker's own thread and its queue's helpers do not make a pool.
@@ -55,16 +53,23 @@ def is_crowded(rank: Rank) -> bool:
     return used_up(rank) and not by_quota and _taken(rank) >= CROWDED_SHARE * (cpu.usable or math.inf)
 
 
+def others_take(rank: Rank) -> str:
+    return f"other processes take {units.plural(round(_taken(rank), 1), 'core')}"
+
+
 def who_takes(rank: Rank) -> str:
-    others, taken = rank.cpu.others, units.plural(round(_taken(rank), 1), "core")
+    """A sentence that names them, or nothing if the job is not crowded out."""
+    others = rank.cpu.others
+    if not is_crowded(rank):
+        return ""
     names = [
         f"{' '.join(filter(None, (other.name, other.file)))} (PID {other.pid}, {units.number(other.cpu_percent)}%)"
         for other in others[:OTHERS_NAMED]
     ]
     if names:
-        return f"other processes take {taken}: {', '.join(names)}{' and more' * (len(others) > OTHERS_NAMED)}"
-    unseen = " that dltop cannot see, such as another container's," * (rank.cpu.taken is not None)
-    return f"other processes{unseen} take {taken}"
+        return sentence(f"{others_take(rank)}: {', '.join(names)}{' and more' * (len(others) > OTHERS_NAMED)}")
+    unseen = " that dltop cannot see, such as another container's" * (rank.cpu.taken is not None)
+    return sentence(f"{others_take(rank)}{', in processes' * bool(unseen)}{unseen}")
 
 
 def demand(loader: Loader) -> float:
@@ -123,11 +128,8 @@ def thread_oversubscription(rank: Rank, loader: Loader) -> Evidence | None:
     competing = computing and (used_up(rank) or (rank.cpu.used or 0) >= (1 - 3 * FREE_SHARE) * usable)
     if each < POOL_THREADS or each * len(working(loader)) < THREADS_PER_CORE * usable or not competing:
         return None
-    because = (
-        f"each of {units.plural(len(loader.workers), 'worker')} runs "
-        f"{each:.0f} busy threads, on {units.plural(usable, 'core')}"
-    )
-    fix = "Give each worker one thread: torch.set_num_threads(1) and cv2.setNumThreads(0) there, and OMP_NUM_THREADS=1."
+    because = f"each worker runs {each:.0f} busy threads, on {units.plural(usable, 'core')}"
+    fix = "Call torch.set_num_threads(1) in each worker. Also cv2.setNumThreads(0), and set OMP_NUM_THREADS=1."
     return slow(rank, loader, because, fix)
 
 
@@ -136,20 +138,18 @@ def cpu_restricted(rank: Rank, loader: Loader) -> Evidence | None:
     if not used_up(rank) or not _wants_cpu(rank, loader) or cpu.machine is None or cpu.allowed is None:
         return None
     if cpu.quota is not None and cpu.quota < cpu.allowed and (cpu.throttled_fraction or 0) >= THROTTLED_SHARE:
-        because = (
-            f"a cgroup quota of {units.plural(round(cpu.quota, 1), 'core')} out of {cpu.machine} throttles the job "
-            f"in {units.percent(cpu.throttled_fraction)} of periods"
+        because = f"a quota of {units.plural(round(cpu.quota, 1), 'core')} throttles it"
+        fix = "Raise the CPU limit (Docker: --cpus; Kubernetes: limits.cpu). More workers cannot help."
+        more = (
+            f"The host has {units.plural(cpu.machine, 'core')}, and the job's cgroup is throttled "
+            f"in {units.percent(cpu.throttled_fraction)} of its periods."
         )
-        fix = "Raise the CPU limit (Docker: --cpus; Kubernetes: limits.cpu). Until then more workers cannot help."
-        return slow(rank, loader, because, fix)
+        return slow(rank, loader, because, fix, more=more)
     idle_elsewhere = (cpu.idle_on_machine or 0) - (cpu.free or 0)
     if cpu.allowed < cpu.machine and idle_elsewhere >= IDLE_ELSEWHERE_CORES:
-        because = (
-            f"affinity keeps loading on {cpu.allowed} of {cpu.machine} cores, "
-            f"while {idle_elsewhere:.1f} others are idle"
-        )
-        fix = "Widen it: taskset, SLURM's --cpus-per-task, or os.sched_setaffinity in worker_init_fn."
-        return slow(rank, loader, because, fix)
+        because = f"affinity keeps loading on {cpu.allowed} of {cpu.machine} cores"
+        fix = "Widen it: taskset, SLURM's --cpus-per-task, or os.sched_setaffinity."
+        return slow(rank, loader, because, fix, more=f"Of the other cores, {idle_elsewhere:.1f} are idle.")
     return None
 
 
@@ -158,14 +158,15 @@ def cpu_saturated(rank: Rank, loader: Loader) -> Evidence | None:
     if not is_saturated(rank, loader) or cpu.usable is None:
         return None
     physical = f" ({cpu.physical} physical)" if cpu.physical and cpu.physical != cpu.allowed else ""
-    because = f"no core is free, and this rank uses {units.number(cpu.used)} of the {cpu.usable:g}{physical}"
+    more = f"This rank uses {units.number(cpu.used)} of {units.plural(cpu.usable, 'core')}{physical}. {who_takes(rank)}"
     in_fetching = _wants_cpu(rank, loader) and (fetch_bound(loader) or not is_crowded(rank))
     cheaper = f"{hot_code(rank, 'fetching')} cheaper"
     if not is_crowded(rank):
-        fix = f"More workers cannot help. Make {cheaper}, move it to the GPU, or get more cores."
+        because = "no core is free"
+        fix = f"Make {cheaper}, move it to the GPU, or get more cores. More workers cannot help."
     else:
-        because += f"; {who_takes(rank)}"
-        fix = STOP_THE_OTHERS + f" Or make {cheaper}." * in_fetching
+        because = others_take(rank)
+        fix = STOP_THE_OTHERS + f" Or make {cheaper}." * in_fetching + " More workers cannot help."
     if discarding := limits.discards(loader):
-        because, fix = f"{because}; {discarding}", f"{limits.SKIP_WITHOUT_LOADING} {fix}"
-    return slow(rank, loader, because, fix, hot=in_fetching)
+        because, fix = f"{discarding}; {because}", f"{limits.SKIP_WITHOUT_LOADING} {fix}"
+    return slow(rank, loader, because, fix, hot=in_fetching, more=more)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 
 from dltop.diagnose import wrong_data
-from dltop.diagnose.evidence import Evidence, doing
+from dltop.diagnose.evidence import Evidence, doing, message_of
 from dltop.diagnose.memory import STEP_FIX, main_growth
 from dltop.snapshot import units
 from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
@@ -16,7 +16,7 @@ WORTH_TELLING_S = 1.0
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
 # Reading the wrong bytes of an open file cannot raise these.
 NOT_FROM_WRONG_BYTES = ("FileNotFoundError", "PermissionError", "ImportError", "ModuleNotFoundError", "NameError")
-SHM_FIX = "/dev/shm is full: enlarge it (Docker: --shm-size), or lower num_workers or prefetch_factor."
+SHM_FIX = "/dev/shm is full: lower num_workers or prefetch_factor, or enlarge it (Docker: --shm-size)."
 
 
 def _went_on(rank: Rank, loader: Loader, failure: Failure) -> bool:
@@ -48,15 +48,15 @@ def _death_advice(rank: Rank, exit_code: int | None, death: Failure | None = Non
     """The evidence, to follow the summary, and the fix. `death` is a worker's."""
     memory = rank.memory
     if memory.oom_kills and exit_code in (None, -signal.SIGKILL):
-        evidence = f"; the kernel counted an OOM kill, under a limit of {units.size(memory.limit_bytes)}"
+        evidence = f"; an OOM kill, under a limit of {units.size(memory.limit_bytes)}"
         return evidence, f"Load less at once{' for this sample' * bool(death)}, lower num_workers, or raise the limit."
     if exit_code == -signal.SIGBUS:
         known = memory.shm_total_bytes is not None
         evidence = f"; /dev/shm holds {units.size(memory.shm_total_bytes)}" if known else ""
-        return evidence, "SIGBUS most often means a full /dev/shm (Docker: --shm-size), or a mapped file that shrank."
+        return evidence, "Look for a full /dev/shm (Docker: --shm-size), or a mapped file that shrank."
     if exit_code == -signal.SIGKILL:
         others = "how much memory this sample needs" if death else "the scheduler's time limit"
-        return "", f"SIGKILL most often comes from the OOM killer: check `dmesg`, and {others}."
+        return "", f"Check `dmesg` for the OOM killer, and {others}."
     if exit_code in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL):
         again = " If it crashes again, replace or drop that file." if death and death.file else ""
         what = "load this sample alone" if death else "run it again"
@@ -79,9 +79,9 @@ def worker_died(rank: Rank, loader: Loader) -> Evidence | None:
 def _of_death(rank: Rank, death: Failure) -> Evidence:
     evidence, fix = _death_advice(rank, death.exit_code, death)
     name = f"the worker with PID {death.pid}" if death.worker is None else f"worker {death.worker}"
-    size = f", last seen at {units.size(death.rss_bytes)} RSS" if death.rss_bytes else ""
-    summary = f"{name} {units.exit_cause(death.exit_code)}{doing(death)}{size}{evidence}"
-    return Evidence(summary, fix, worker=death.worker, sample=death.sample, frame=death.frame, file=death.file)
+    size = f"It was last seen using {units.size(death.rss_bytes)} of memory." if death.rss_bytes else ""
+    summary = f"{name} {units.exit_cause(death.exit_code)}{doing(death)}{evidence}"
+    return Evidence(summary, fix, death.worker, death.sample, death.frame, file=death.file, more=size)
 
 
 def worker_error(rank: Rank, loader: Loader) -> Evidence | None:
@@ -97,33 +97,31 @@ def errors_skipped(rank: Rank, loader: Loader) -> Evidence | None:
     if not (caught := count - (not _went_on(rank, loader, error))):
         return None
     latest = _of_death(rank, error) if error.kind == "died" else _of_error(loader, error)
-    share = f"{caught / (caught + (loader.batches or 0)):.1%}"
-    summary = f"the loop has skipped {units.plural(caught, 'error')}, {share} of its batches; last, {latest.summary}"
-    return latest._replace(summary=summary, fix="Repair such samples if that share matters: each costs a whole batch.")
+    share = "" if loader.batches is None else f" ({caught / (caught + loader.batches):.1%} of batches)"
+    summary = f"the loop skipped {units.plural(caught, 'error')}{share}; last, {latest.summary}"
+    return latest._replace(summary=summary, fix="Repair such samples: each costs a whole batch.")
 
 
 def _of_error(loader: Loader, error: Failure) -> Evidence:
     name = f"loader {loader.name}" if error.worker is None else f"worker {error.worker}"
     message = (error.message or "").partition("\n")[0]
     shared = wrong_data.shared_file(loader)
-    summary = f"{name} raised {error.exception}{doing(error)}: {message}"
+    summary = f"{name} raised {error.exception}{doing(error)}{message_of(error)}"
     fix = "Repair or skip the sample, or handle the error at this line."
     if error.file:
-        fix = "Check that file, and replace or drop it if it is bad; or handle the error at this line."
+        fix = "Replace or drop that file if it is bad, or handle the error here."
     if error.kind == "timeout":
         summary = f"{message} while {name} was stuck{doing(error)}"
         fix = "Find out why this line is so slow on this sample, or raise timeout=."
     elif any(words in message for words in SHM_WORDS):
         fix = SHM_FIX
     elif "Too many open files" in message and error.phase == "fetching":
-        fix = (
-            "Close each file that the dataset opens; this sample only came last. If they are needed, raise `ulimit -n`."
-        )
+        fix = "Close each file that the dataset opens, or raise `ulimit -n`. This sample only came last."
     elif "Too many open files" in message or "ancdata" in message:
         fix = "Copy what you keep from batches (`.clone()`), or raise `ulimit -n`."
     elif shared and error.phase == "fetching" and error.exception not in NOT_FROM_WRONG_BYTES:
-        summary += f"; {wrong_data.about(shared)}, so the workers can read each other's bytes"
-        fix = f"The sample may well be sound. {wrong_data.OPEN_IN_EACH_WORKER}"
+        summary += f"; {wrong_data.about(shared)}"
+        fix = f"{wrong_data.OPEN_IN_EACH_WORKER} The sample may well be sound."
         error = error._replace(file=shared.path)
     elif error.sample is None and not error.sample_text and not error.file:
         fix = "Handle the error at this line." if error.frame else "The job's log has the traceback."
@@ -136,10 +134,10 @@ def job_died(rank: Rank) -> Evidence | None:
     ending = rank.ending
     if ending and ending.exception:
         message = (ending.message or "").partition("\n")[0]
-        summary = f"the training process ended with {ending.exception}: {message}"
+        summary = f"the training process ended with {ending.exception}{message_of(ending)}"
         fix = "The job's log has the traceback."
         if "Too many open files" in message:
-            fix = "Close what each step opens, and copy what you keep from batches (`.clone()`); or raise `ulimit -n`."
+            fix = "Close what each step opens, and `.clone()` what you keep from batches. Or raise `ulimit -n`."
         return Evidence(summary, fix, frame=ending.frame)
     exit_code = ending.exit_code if ending else None
     cause = units.exit_cause(exit_code) if exit_code else "ended abruptly (a signal, or os._exit)"
@@ -147,8 +145,8 @@ def job_died(rank: Rank) -> Evidence | None:
         exit_code = 128 - exit_code
     evidence, fix = _death_advice(rank, exit_code)
     if exit_code in (None, -signal.SIGKILL) and (trend := main_growth(rank)):
-        evidence += f"; its RSS had grown to {units.size(rank.main.rss_bytes)}, lately by {units.size(trend.per_s)}/s"
-        fix = f"If it ran out of memory, which `dmesg` tells, that growth is why. {STEP_FIX}"
+        evidence += f"; it had grown to {units.size(rank.main.rss_bytes)}, lately by {units.size(trend.per_s)}/s"
+        fix = f"If `dmesg` shows an OOM kill, stop that growth. {STEP_FIX}"
     loader = next((loader for loader in rank.loaders if loader.waiting), None)
     busy = [w for w in loader.fetchers if w.phase in BUSY_PHASES] if loader else []
     if loader is None or not busy:
@@ -156,8 +154,8 @@ def job_died(rank: Rank) -> Evidence | None:
         summary = f"the training process {cause}{where}{_lasting(rank.main)}{evidence}"
         return Evidence(summary, fix, loader=loader, frame=rank.main.frame)
     worker = max(busy, key=lambda worker: (worker.id == loader.queue.owed_by, worker.for_s or 0))
-    subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"
-    summary = f"the training process {cause} while {subject} was at work{doing(worker)}{_lasting(worker)}{evidence}"
+    subject = "while fetching" if worker is loader.inline else f"while waiting for worker {worker.id}"
+    summary = f"the training process {cause} {subject}{doing(worker)}{_lasting(worker)}{evidence}"
     return Evidence(summary, fix, worker.id, worker.sample, worker.frame, loader=loader, file=worker.file)
 
 
@@ -165,7 +163,9 @@ def job_terminated(rank: Rank) -> Evidence | None:
     if not rank.terminated:
         return None
     done = f" after {units.plural(rank.batches, 'batch')}" * bool(rank.batches)
-    return Evidence(f"the job was ended by SIGTERM{done}", "A scheduler, a sweep or a user asked for that.")
+    return Evidence(
+        f"the job was ended by SIGTERM{done}", "Nothing failed: a scheduler, a sweep or a user asked for that."
+    )
 
 
 def _lasting(worker: Worker) -> str:

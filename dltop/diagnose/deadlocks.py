@@ -91,11 +91,11 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
     if unseen > 0:
         limit_s = UNSEEN_AT_START_S if call.operation == "init_process_group" else UNSEEN_PEERS_S
         summary = f"every rank seen here waits in {call.text}, and {units.plural(unseen, 'other')} cannot be seen"
-        fix = "Check that all ranks have started and can reach MASTER_ADDR; to watch other hosts too, use --host."
+        fix = "Watch the other hosts too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
     else:
         limit_s = 0 if any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
         summary = f"every rank waits in {call.text}, and none is missing"
-        fix = "Check that their tensors have the same shapes, and then the links between them (NCCL_DEBUG=INFO)."
+        fix = "If this lasts, compare their tensors' shapes, then try NCCL_DEBUG=INFO."
     evidence = Evidence(summary, fix, frame=call.frame, for_s=for_s, more=stuck.what_is_usual(running[0]))
     return (_kind(running[0]), evidence) if for_s >= limit_s else None
 
@@ -142,11 +142,11 @@ def different_calls(waiting: dict[Rank, Call]) -> Evidence | None:
     odd = next(filter(stuck.handled_error, ordered[0]), ordered[0][0])
     handling = stuck.while_handling(odd)
     parts = [f"{names(side)} in {waiting[side[0]].text}" for side in ordered[:SIDES_SHOWN]]
-    summary = f"the ranks wait in different collectives: {'; '.join([parts[0] + handling, *parts[1:]])}"
+    summary = f"ranks wait in different collectives: {'; '.join([parts[0] + handling, *parts[1:]])}"
     if handling:
-        fix = "Fix that error, and call no collective while handling one: let the rank exit."
+        fix = "Fix that error. Call no collective while handling one: let the rank exit."
     else:
-        fix = "Every rank must make the same collective calls in the same order: look for one that only some make."
+        fix = "Look for a call that only some ranks make."
     return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd, proof=_contradict(list(calls.values())))
 
 

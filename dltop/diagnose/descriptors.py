@@ -18,11 +18,11 @@ HORIZON_S = 7 * 86_400.0
 EPOCH_MARGIN = 1.2  # a worker that ends with its epoch is safe if it has room for this many times what is left of that
 
 FIXES = {
-    "copies": "It opens this file again and again. Close it each time (`with open(...)`, `os.close`), or open it once.",
-    "files": "Close each file once it is read. If they are a pool, bound it below the limit, or raise `ulimit -n`.",
-    "sockets": "Close each connection or response (`with`), or use one session or client for all requests.",
-    "pipes": "Close each subprocess's pipes and wait for it: use `with subprocess.Popen(...)`, or `subprocess.run`.",
-    "tensors": "It keeps tensors that are in shared memory. Keep copies instead: `.clone()`, `.tolist()` or `.item()`.",
+    "copies": "Close it each time (`with open(...)`), or open it once.",
+    "files": "Close each file once it is read. If they are a pool, bound it or raise `ulimit -n`.",
+    "sockets": "Close each connection or response (`with`), or reuse one client.",
+    "pipes": "Close each subprocess's pipes: use `with Popen(...)`, or `subprocess.run`.",
+    "tensors": "Keep copies of shared tensors instead: `.clone()`, `.tolist()` or `.item()`.",
 }
 OTHER_FIX = "Close whatever each sample or step opens."
 
@@ -44,8 +44,8 @@ def descriptor_leak(rank: Rank) -> Evidence | None:
     subject = "the training process" if process is main else who(process)
     others = f", as in {units.plural(len(found) - 1, 'other process')}" if len(found) > 1 else ""
     summary = (
-        f"{subject} has {held.held:,} files open{_what(held)}; {units.number(held.trend.per_s)} more a second{others}, "
-        f"reach the limit of {held.limit:,} in {units.seconds(min(map(_first, found)))}"
+        f"{subject} has {held.held:,} files open{_what(held)}; "
+        f"they reach the limit of {held.limit:,} in {units.seconds(min(map(_first, found)))}"
     )
     return Evidence(
         summary,
@@ -53,6 +53,7 @@ def descriptor_leak(rank: Rank) -> Evidence | None:
         worker=process.id if len(found) == 1 else None,
         loader=None if process is main else loader,
         file=held.commonest if held.commonest_kind == "copies" else None,
+        more=f"There are {units.number(held.trend.per_s)} more each second{others}.",
     )
 
 

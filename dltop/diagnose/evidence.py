@@ -11,7 +11,7 @@ class Evidence(NamedTuple):
     """With its cause's code and state, and the rank and loader that the rule was given, this becomes a finding."""
 
     summary: str  # what was measured
-    fix: str
+    fix: str  # its first sentence says what to do, since a narrow screen may have room for no more
     worker: int | None = None
     sample: int | None = None
     frame: Frame | None = None
@@ -21,6 +21,16 @@ class Evidence(NamedTuple):
     file: str | None = None  # the sample's
     proof: bool = False  # of a hang: a fact that waiting cannot change
     more: str = ""  # further evidence, which the summary has no room for
+
+
+def sentence(phrase: str) -> str:
+    return f"{phrase[:1].upper()}{phrase[1:]}." if phrase else ""
+
+
+def message_of(error: Failure) -> str:
+    """Its first line, to follow the exception's type, or nothing."""
+    message = (error.message or "").partition("\n")[0]
+    return f": {message}" * bool(message)
 
 
 def who(worker: Worker) -> str:

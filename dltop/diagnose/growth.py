@@ -84,6 +84,5 @@ def time_left(rank: Rank, bytes_per_s: float, loader: Loader | None = None) -> s
     if loader and end_s and bytes_per_s * end_s < room:
         ending = "the workers end" if has_passing_workers(loader) else "a cache would be full"
         return f"; {ending} in {units.seconds(end_s)}, after {units.size(bytes_per_s * end_s)} more"
-    return (
-        f"; the {memory.limited_by}'s {units.size(memory.limit_bytes)} is full in {units.seconds(room / bytes_per_s)}"
-    )
+    full = "is full in" if rank.running else "would have lasted another"
+    return f"; the {memory.limited_by}'s {units.size(memory.limit_bytes)} {full} {units.seconds(room / bytes_per_s)}"

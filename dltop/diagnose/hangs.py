@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dltop.diagnose import remedies
-from dltop.diagnose.evidence import Evidence, doing, who
+from dltop.diagnose.evidence import Evidence, doing, message_of, who
 from dltop.diagnose.progress import excused_s, spins
 from dltop.diagnose.stalls import HISTORY_FACTOR
 from dltop.snapshot import units
@@ -17,10 +17,7 @@ FIRST_ITEM_S, FIRST_BUSY_ITEM_S = 30.0, 120.0
 INNER_WAIT_S = 2.0  # a DataLoader that has waited this long explains the wait of a watched source around it
 EMPTY_EPOCHS, EMPTY_FOR_S, EMPTY_EPOCHS_PER_S = 3, 10.0, 2.5
 
-FORK_FIX = (
-    "A lock held by another thread at fork stays locked in the worker for ever. Make the lock anew in "
-    'worker_init_fn, or use multiprocessing_context="spawn".'
-)
+FORK_FIX = 'If the lock was held at the fork, make it anew in worker_init_fn. Or use multiprocessing_context="spawn".'
 
 
 def _stalled(loader: Loader, state: Stall) -> list[Worker]:
@@ -37,9 +34,9 @@ def _about(loader: Loader, workers: list[Worker], what: str, fix: str) -> Eviden
     summary = f"{subject} {what}"
     if len(workers) > 1:
         summary += f", as {'is' if len(workers) == 2 else 'are'} {units.plural(len(workers) - 1, 'other')}"
-    if loader.fetch_ms.p50 is not None and worker.state != "stopped":
-        summary += f"; a batch usually takes {units.milliseconds(loader.fetch_ms.p50)}"
-    return Evidence(summary, fix, worker.id, worker.sample, worker.frame, worker.for_s, file=worker.file)
+    usual_ms = None if worker.state == "stopped" else loader.fetch_ms.p50
+    more = "" if usual_ms is None else f"A batch usually takes {units.milliseconds(usual_ms)}."
+    return Evidence(summary, fix, worker.id, worker.sample, worker.frame, worker.for_s, file=worker.file, more=more)
 
 
 def worker_stopped(rank: Rank, loader: Loader) -> Evidence | None:
@@ -56,11 +53,9 @@ def worker_blocked(rank: Rank, loader: Loader) -> Evidence | None:
     worker = workers[0]
     kind = worker.blocked_on.kind if worker.blocked_on else ""
     forked = loader.settings.start_method == "fork" and not worker.thread and worker is not loader.inline
-    fix = (
-        FORK_FIX if kind == "lock" and forked else remedies.for_wait(worker) or "Give the call at this line a timeout."
-    )
+    fix = FORK_FIX if kind == "lock" and forked else remedies.for_wait(worker) or remedies.OUTSIDE_THE_LOADER["poll"]
     if worker.file and kind in remedies.MAY_BE_THE_FILE:
-        fix += " If it stops at this file every time, replace or drop the file."
+        fix += " If it is always this file, replace or drop it."
     where = doing(worker)
     if worker.file and not doing(worker._replace(file=None)):  # a stream has no sample number without the hook
         where = f" on {worker.file}"
@@ -73,20 +68,19 @@ def worker_spinning(rank: Rank, loader: Loader) -> Evidence | None:
         return _source_stalled(rank, loader) if spins(rank.main) else None
     what = f"is spinning at {units.number(workers[0].cpu_percent)}% CPU{doing(workers[0])}"
     drop = "replace or drop that file" if workers[0].file else "drop the sample"
-    fix = f"Look for a loop that never ends on this input: cap its attempts, or {drop}."
+    fix = f"If this is too long, cap the loop at this line, or {drop}."
     return _about(loader, workers, what, fix)
 
 
 def batch_lost(rank: Rank, loader: Loader) -> Evidence | None:
     waited_s = (loader.for_s or 0) if loader.phase in ("waiting", "receiving") else 0
     if (lost := loader.lost) and lost.kind == "error" and min(waited_s, lost.ago_s) >= LOST_AFTER_S / 2:
-        message = (lost.message or "").partition("\n")[0]
-        summary = f"worker {lost.worker} raised {lost.exception}{doing(lost)} ({message}), which never reached the loop"
-        fix = "Its class probably cannot be pickled. Catch it in __getitem__, and skip the sample or raise a plain one."
+        summary = f"worker {lost.worker} raised {lost.exception}{doing(lost)}, unseen by the loop{message_of(lost)}"
+        fix = "Catch it in __getitem__, and raise a plain one. Its class probably cannot be pickled."
         return Evidence(summary, fix, lost.worker, lost.sample, lost.frame, waited_s, file=lost.file, proof=True)
     if lost and lost.kind == "lost" and waited_s >= DROPPED_AFTER_S:
-        summary = f"worker {lost.worker} finished a batch that could not be pickled ({lost.exception}: {lost.message})"
-        fix = "Return plain tensors and do this work in __getitem__, where errors reach the loop; set timeout= too."
+        summary = f"worker {lost.worker} lost a batch, as pickling it raised {lost.exception}{message_of(lost)}"
+        fix = "Return plain tensors, made in __getitem__. Set timeout= too."
         return Evidence(summary, fix, worker=lost.worker, frame=lost.frame, for_s=waited_s, proof=True)
     worker = next((w for w in loader.workers if w.id is not None and w.id == loader.queue.undelivered_by), None)
     # The loop may have spent most of its wait on the fetch, so count from when that ended too.
@@ -95,8 +89,8 @@ def batch_lost(rank: Rank, loader: Loader) -> Evidence | None:
     if waited_s < HISTORY_FACTOR * (loader.run.longest_wait_s or 0):
         return None
     where = "is stuck being unpickled" if loader.phase == "receiving" else "has not arrived"
-    summary = f"worker {worker.id} finished the batch that the loop is waiting for, and it {where}"
-    fix = "Dump the stacks and look at QueueFeederThread and the pin thread; set timeout= so that this raises."
+    summary = f"worker {worker.id} finished the next batch, and it {where}"
+    fix = "See QueueFeederThread and the pin thread in `dltop dump`. Set timeout= so that this raises."
     return Evidence(summary, fix, worker=worker.id, frame=rank.main.frame, for_s=waited_s)
 
 
@@ -106,16 +100,16 @@ def empty_epochs(rank: Rank, loader: Loader) -> Evidence | None:
         return None
     if pause.for_s < max(EMPTY_FOR_S, excused_s(rank)):
         return None
-    summary = f"the last {count:,} epochs of {loader.name} have each ended without a batch"
+    summary = f"the last {count:,} epochs of {loader.name} had no batch"
     if settings.kind != "map" and loader.batches:
         summary += f", after {units.plural(loader.batches, 'batch')} in earlier ones"
-        fix = "The source is used up, and does not start again. Make a new generator, or reopen the file, in __iter__."
+        fix = "The source is used up: make a new generator, or reopen the file, in __iter__."
     elif settings.drop_last and settings.batch_size:
         whose = "each worker's stream" if settings.kind == "iterable" and settings.num_workers else "it"
         summary += f": drop_last=True, and {whose} has fewer samples than one batch of {settings.batch_size}"
         fix = "Lower batch_size or set drop_last=False; or see why there are so few samples."
     else:
-        fix = "It yields nothing: check the dataset's paths and filters, and that each rank and worker gets a shard."
+        fix = "Check the dataset's paths and filters, and that each rank and worker gets a shard."
     # A loop that sleeps between its tries may be waiting for files to arrive.
     proof = count >= EMPTY_EPOCHS_PER_S * pause.for_s
     return Evidence(summary, fix, frame=rank.main.frame, for_s=pause.for_s, proof=proof)
@@ -142,6 +136,6 @@ def _source_stalled(rank: Rank, loader: Loader) -> Evidence | None:
     if loader.queue.ready != 0:
         return evidence
     return evidence._replace(
-        summary=f"{evidence.summary}: its queue is empty, and no living thread has been seen to put to it",
-        fix="If a producer has ended, make it put a sentinel from a `finally`. If it is stuck, the stacks show where.",
+        summary=f"{evidence.summary}; no living thread has been seen to put to its queue",
+        fix="If a producer has ended, have it put a sentinel in a `finally`. If it is stuck, see the stacks.",
     )

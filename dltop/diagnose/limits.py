@@ -14,10 +14,7 @@ NO_STEP_SHARE = 0.05  # of the wait
 HIDDEN_SHARE = 0.1
 LIKE_FACTOR, IN_STEP = 1.5, 0.1
 IN_USE_SHARE = 0.75
-SKIP_WITHOUT_LOADING = (
-    "If it skips batches to resume, skip their indices in the sampler, or use torchdata's StatefulDataLoader, "
-    "so that they are not loaded."
-)
+SKIP_WITHOUT_LOADING = "If it skips batches to resume, skip them in the sampler or use torchdata's StatefulDataLoader."
 
 
 def shards(loader: Loader) -> int | None:
@@ -53,7 +50,7 @@ def discards(loader: Loader) -> str | None:
         return None
     if hidden_share(loader) >= HIDDEN_SHARE:  # replaying a CUDA graph takes the training thread no time either
         return None
-    return f"its steps take no time ({units.milliseconds(step_ms)}), so it does nothing with the batches"
+    return f"its steps take no time ({units.milliseconds(step_ms)}), so the batches go unused"
 
 
 def like_loaders(rank: Rank, loader: Loader) -> list[Loader]:

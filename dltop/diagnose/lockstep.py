@@ -71,14 +71,13 @@ def waits_in_turn(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
     if loader.gpu_idle and loader.gpu_idle.fraction is not None and loader.gpu_idle.fraction < max(own) / 2:
         return None  # queued GPU work hides the waits
     longest_s = max(holdup.wait_s for rank in measured for holdup in rank.holdups)
-    summary = (
-        f"the job waits for input {units.percent(union)} of the time: each of {len(measured)} ranks waits at most "
-        f"{units.percent(max(own))}, for up to {units.seconds(longest_s)}, but in turn, and the others wait for it"
-    ) + top_stage(loader, "; fetching is")
-    if loader.settings.num_workers:
-        fix = "Raise prefetch_factor, so that each rank has enough batches ready to get through a slow one."
-    else:
-        fix = "Set num_workers, so that each rank has enough batches ready to get through a slow one."
-    if (ahead := longest_s * (loader.batches_per_s or 0) / max(0.05, 1 - union)) > 1:
-        fix += f" num_workers times prefetch_factor should be {math.ceil(ahead) + 1} or more."
-    return Evidence(summary, fix, frame=hot_frame(worst), rank=worst, loader=loader)
+    summary = f"the job waits for input {units.percent(union)} of the time: its ranks wait in turn, and for each other"
+    summary += top_stage(loader, "; fetching is")
+    more = (
+        f"Each of {len(measured)} ranks waits at most {units.percent(max(own))}, for up to {units.seconds(longest_s)}. "
+        "Each needs enough batches ready to get through a slow one."
+    )
+    fix = "Raise prefetch_factor" if loader.settings.num_workers else "Set num_workers"
+    ahead = longest_s * (loader.batches_per_s or 0) / max(0.05, 1 - union)
+    fix += f", until num_workers times prefetch_factor is {math.ceil(ahead) + 1} or more." if ahead > 1 else "."
+    return Evidence(summary, fix, frame=hot_frame(worst), rank=worst, loader=loader, more=more)

@@ -20,7 +20,7 @@ MIN_BYTES_PER_S = 32 << 10
 FULL_SHARE, SHM_FULL_SHARE = 0.93, 0.85
 SWAPPED_BYTES, SWAPPING_BYTES_PER_S = 16 * MIB, 256 << 10
 
-STEP_FIX = "Look for a list or sum that keeps tensors, and so their graphs: keep `.item()`."
+STEP_FIX = "Look for a list or sum that keeps tensors: keep `.item()`."
 DATASET_FIX = "Bound the dataset's caches, and close what each sample opens."
 
 
@@ -45,15 +45,11 @@ def copy_on_read(rank: Rank, loader: Loader) -> Evidence | None:
     shared = sum(worker.inherited_bytes or 0 for worker in workers)
     room = (rank.memory.limit_bytes or 0) - (rank.memory.used_bytes or 0)
     # Copying ends when nothing is shared any more, which may be well short of the limit.
-    fits = f"; up to {units.size(shared)} more can be copied, which fits"
+    fits = f"; up to {units.size(shared)} more can be copied, which fits" * bool(shared)
     outlook = growth.time_left(rank, rate) if shared >= room else fits
-    grows = f"the private memory of {_subject(workers)} grows by {units.size(rate)}/s"
-    summary = f"{grows} from copied pages, which RSS does not show{outlook}"
-    fix = (
-        "Reading Python objects after fork copies their pages. "
-        "Keep the dataset's lists and dicts in NumPy or Arrow arrays."
-    )
-    return Evidence(summary, fix)
+    summary = f"the memory of {_subject(workers)} grows by {units.size(rate)}/s from copied pages{outlook}"
+    more = "Reading Python objects after a fork copies their pages. That shows under PRIVATE, and not in RSS."
+    return Evidence(summary, "Keep the dataset's lists and dicts in NumPy or Arrow arrays.", more=more)
 
 
 def _steady(process: Worker, span_s: float, grown: float) -> Trend | None:
@@ -131,7 +127,7 @@ def main_leak(rank: Rank) -> Evidence | None:
 
 def memory_growing(rank: Rank) -> Evidence | None:
     found = next(filter(None, (_in_main(rank), *(_in_workers(rank, loader) for loader in rank.loaders))), None)
-    return found and found[0]._replace(fix=f"A buffer or a cache will stop. If it is neither: {_lower(found[0].fix)}")
+    return found and found[0]._replace(fix=f"If no buffer or cache is filling, {_lower(found[0].fix)}")
 
 
 def _lower(sentence: str) -> str:
@@ -160,10 +156,8 @@ def batches_retained(rank: Rank) -> Evidence | None:
     if trend is None or not is_steady(trend, RETAINED_SPAN_S, RETAINED_GROWTH, per_s=0.2):
         return None
     count, size = memory.shared_tensors or 1, memory.shared_tensor_bytes or 0
-    summary = (
-        f"the training process holds {count:,} shared tensors ({units.size(size)}), "
-        f"{units.number(trend.per_s)} more a second"
-    )
+    summary = f"the loop keeps tensors from its batches, {units.number(trend.per_s)} more a second"
+    more = f"It holds {count:,} in shared memory{f' ({units.size(size)})' * bool(size)}." * bool(memory.shared_tensors)
     ends = []
     if memory.descriptor_limit and memory.descriptors and memory.descriptors >= count:
         ends.append(
@@ -179,8 +173,8 @@ def batches_retained(rank: Rank) -> Evidence | None:
     if ends:
         left_s, event = min(ends)
         summary += f"; {event} in {units.seconds(max(0, left_s))}"
-    fix = "The loop keeps tensors from its batches. Keep copies instead: `.clone()`, `.tolist()` or `.item()`."
-    return Evidence(summary, fix)
+    fix = "Keep copies instead: `.clone()`, `.tolist()` or `.item()`."
+    return Evidence(summary, fix, more=more)
 
 
 def _workers(rank: Rank) -> list[Worker]:
@@ -229,5 +223,5 @@ def shm_pressure(rank: Rank) -> Evidence | None:
     in_flight = sum((loader.batch_bytes or 0) * (loader.queue.capacity or 0) for loader in loaders)
     share = f"; a full queue of batches takes {units.size(in_flight)}" if in_flight else ""
     summary = f"{units.size(used)} of /dev/shm's {units.size(total)} is in use{share}"
-    fix = "Enlarge it (Docker: --shm-size; Kubernetes: a Memory emptyDir), or lower num_workers or prefetch_factor."
+    fix = "Lower num_workers or prefetch_factor, or enlarge it (Docker: --shm-size; Kubernetes: a Memory emptyDir)."
     return Evidence(summary, fix)

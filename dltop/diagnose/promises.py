@@ -20,19 +20,33 @@ def predicted(loader: Loader) -> str | None:
     if not changes:
         return None
     where = f" on each of the {advice.loaders} loaders" if advice.loaders > 1 else ""
-    speed = f"{units.number(advice.batches_per_s)} batches/s"
     if advice.least_gain is None or advice.most_gain is None:
-        promise = f"{speed}, {advice.gain:.1f} times as fast"
+        promise = f"{units.number(advice.batches_per_s)} batches/s, {advice.gain:.1f}"
+    elif advice.least_gain >= WORTHWHILE_GAIN:
+        promise = f"at least {advice.least_gain:.1f}"
     else:
-        promise = f"{advice.least_gain:.1f} to {advice.most_gain:.1f} times as fast"
-    return f"Set {changes}{where}: predicted {promise}." + "".join(f" {each}" for each in provisos(advice, loader))
+        promise = f"up to {advice.most_gain:.1f}"
+    checks = (
+        fetch_check(loader) if advice.doubt == "shared limit" else None,
+        unknown_shards(loader) if advice.num_workers > len(loader.workers) else None,
+    )
+    return " ".join(filter(None, (f"Set {changes}{where}: predicted {promise} times as fast.", *checks)))
+
+
+def doubts(loader: Loader) -> str:
+    """The range behind a prediction, and what decides it."""
+    advice = loader.advice
+    if advice is None or advice.least_gain is None or advice.most_gain is None or not predicted(loader):
+        return ""
+    gain = f"The prediction is {advice.least_gain:.1f} to {advice.most_gain:.1f} times as fast."
+    return " ".join([gain, *provisos(advice, loader)])
 
 
 def provisos(advice: Advice, loader: Loader) -> list[str]:
     """Why the gain is a range and how to tell where in it the job falls, and what a stream must allow."""
     sentences = []
     if advice.doubt == "shared limit":
-        sentences.append(shared_limit(loader))
+        sentences.append(f"A shared limit, such as a throttled store, would leave no gain. {fetch_check(loader)}")
     elif advice.doubt == "hidden waits":
         sentences.append("Queued GPU work may hide these waits already: if the GPU is always busy, expect the least.")
     elif advice.doubt == "spinning":
@@ -48,13 +62,14 @@ def provisos(advice: Advice, loader: Loader) -> list[str]:
     return sentences
 
 
-def shared_limit(loader: Loader) -> str:
+def fetch_check(loader: Loader) -> str:
+    """The experiment that shows whether the workers share a limit."""
     fetch_ms = (loader.stage_ms.fetch or 0) + (loader.stage_ms.collate or 0)
     check = f"check that a fetch stays near {units.milliseconds(fetch_ms)}" if fetch_ms else "check the fetch time"
-    return f"A shared limit, such as a throttled store, leaves no gain: {check}."
+    return f"Then {check}."
 
 
 def unknown_shards(loader: Loader) -> str | None:
     if loader.settings.kind != "iterable" or limits.shards(loader):
         return None
-    return "The stream's shards are not known: each worker needs at least one of its own."
+    return "The stream's shards are not known: each worker needs one."

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from dltop.diagnose import deadlocks, progress, stuck
+from dltop.diagnose.brevity import bounded
 from dltop.diagnose.evidence import Evidence
 from dltop.snapshot import units
 from dltop.snapshot.schema import STOPPED, EpochCount, Finding, Rank
@@ -55,11 +56,8 @@ def rank_mismatch(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
             if own.ended and current and most[key] > own.batches:
                 shown = sorted(by_epoch[key].items(), key=lambda item: item[1].batches)[:COUNTS_SHOWN]
                 listing = ", ".join(f"rank {r}: {c.batches}{'' if c.ended else ' so far'}" for r, c in shown)
-                summary = (
-                    "the ranks drew different numbers of batches in epoch "
-                    f"{own.epoch} ({listing}) and wait for each other"
-                )
-                fix = "Give every rank the same number of batches, or wrap the loop in `model.join()`."
+                summary = f"ranks drew unequal batches in epoch {own.epoch} ({listing})"
+                fix = "Give each the same number, or wrap the loop in `model.join()`."
                 return Evidence(
                     summary, fix, rank=short, loader=loader, frame=short.main.frame, for_s=for_s, proof=proof
                 )
@@ -75,12 +73,11 @@ def rank_straggler(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Eviden
         return None
     cause = starved[worst.host, worst.pid]
     summary = (
-        f"rank {worst.rank} waits for input {units.percent(worst.wait_fraction)} of the time, against "
-        f"{units.percent(median(others))} for the others, and holds them up"
+        f"rank {worst.rank} holds up the others: it waits for input {units.percent(worst.wait_fraction)} of the time"
     )
+    more = f"The others wait {units.percent(median(others))}. Its own cause is {cause.code}."
     loader = next((loader for loader in worst.loaders if loader.name == cause.loader), None)
-    fix = f"Its cause is {cause.code}. {cause.fix}"
-    return Evidence(summary, fix, cause.worker, cause.sample, cause.frame, cause.for_s, loader, worst)
+    return Evidence(summary, cause.fix, cause.worker, cause.sample, cause.frame, cause.for_s, loader, worst, more=more)
 
 
 def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[Finding]:
@@ -90,7 +87,7 @@ def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[F
     deaths = {rank: finding for finding, rank in died.items() if rank.world_size > 1}
     kept = [f for f in findings if f not in died or (died[f].world_size == 1 and not died[f].terminated)]
     if deaths and not any(f.state == "crashed" and f.code != "job-died" for f in kept):
-        first = _ended_while_hung(deaths) or _first_death(deaths)
+        first = bounded(_ended_while_hung(deaths) or _first_death(deaths))
         kept += [first] * (first.state != "crashed" or not by_process[first.host, first.pid or 0].terminated)
     return kept
 
@@ -127,7 +124,7 @@ def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
         others = f"{deadlocks.wait_text(waiting, past=True)} for {how_long}"
         summary = f"{deaths[odd].summary}{stuck.while_handling(odd)}; {others}"
         why = "ended because this rank never joined" if raised else "was ended before this rank had joined"
-        fix = f"The job {why} the collective. Find out why it was so long at this line."
+        fix = f"Find out why it was so long at this line. The job {why} the collective."
         found = deaths[odd]._replace(summary=summary, fix=fix)
         if asked_to_end:  # the wait is the fault, and a short one is how ranks wait for a checkpoint
             stalled = found._replace(code="main-stalled", state="stalled", for_s=longest_s)
@@ -167,5 +164,5 @@ def _first_death(deaths: dict[Rank, Finding]) -> Finding:
     if len(suspects) == 1:
         return shown
     others = units.plural(len(suspects) - 1, "other rank")
-    summary = f"{shown.summary}; {others} ended at about the same time, and which went first is not known"
-    return shown._replace(summary=summary, fix="The launcher's log names the first, or says why all were ended.")
+    summary = f"{shown.summary}; {others} too, and which went first is not known"
+    return shown._replace(summary=summary, fix="See the launcher's log for the first, or for why all were ended.")

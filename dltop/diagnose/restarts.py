@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dltop.diagnose import limits
-from dltop.diagnose.evidence import Evidence
+from dltop.diagnose.evidence import Evidence, sentence
 from dltop.diagnose.starvation import slow
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank
@@ -18,15 +18,14 @@ def iterator_restarted(rank: Rank, loader: Loader) -> Evidence | None:
     often = "each batch" if restarts.dropped_after == 1 else f"every {restarts.dropped_after:.0f} batches"
     made = "DataLoader" if restarts.new_loaders else "iterator"
     if not loader.settings.num_workers:
-        effect = f"which takes {units.milliseconds(restarts.mean_s * 1000)} to start"
-        effect = effect if restarts.wait_share >= MOST else "so no worker could fetch ahead"
+        effect = f"that takes {units.milliseconds(restarts.mean_s * 1000)} to start"
+        effect = effect if restarts.wait_share >= MOST else "no worker could fetch ahead for it"
     elif loader.settings.persistent_workers and not restarts.new_loaders:
-        effect = "which throws away what the workers fetched ahead"
+        effect = "that throws away what the workers fetched ahead"
     else:
-        effect = "which starts the workers again and throws away what they fetched ahead"
-    evidence = slow(rank, loader, "", fix(loader), hot=False)
-    summary = f"{evidence.summary}: a new {made} is made for {often}, {effect}"
-    return evidence._replace(summary=summary, frame=loader.settings.frame)
+        effect = "that starts the workers again and throws away what they fetched ahead"
+    evidence = slow(rank, loader, f"a new {made} is made for {often}", fix(loader), hot=False, more=sentence(effect))
+    return evidence._replace(frame=loader.settings.frame)
 
 
 def fix(loader: Loader) -> str:

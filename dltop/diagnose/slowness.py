@@ -30,10 +30,7 @@ TIME_SLICES_MS = 100.0  # on a busy host, any sample can lose this long to other
 UNUSUAL_WAIT_FACTOR = 5.0
 OBSERVED_ENOUGH_S = 2.0
 GUESS_WITHIN = 16  # the most workers to add without a replay to go by
-NEW_LOADERS = (
-    "Each epoch has a new DataLoader, whose workers end with it. "
-    "Make one, with persistent_workers=True, and change what its sampler yields."
-)
+NEW_LOADERS = "Make one DataLoader for all epochs, with persistent_workers=True, and change what its sampler yields."
 
 
 def _restart_bound(loader: Loader) -> bool:
@@ -56,15 +53,15 @@ def worker_startup(rank: Rank, loader: Loader) -> Evidence | None:
     fix = (promises.predicted(loader) if persistent else None) or "Set persistent_workers=True."
     if restarts.new_loaders:
         fix = NEW_LOADERS
-    return Evidence(f"starting and stopping workers takes {cost}", fix)
+    return Evidence(f"starting and stopping workers takes {cost}", fix, more=promises.doubts(loader))
 
 
 def slow_sampler(rank: Rank, loader: Loader) -> Evidence | None:
     stages = loader.stage_ms
     if not stages.sampler or stages.sampler < MOST * (stages.wait or 0):
         return None
-    because = f"the sampler takes {units.milliseconds(stages.sampler)} a batch, in the training process"
-    return slow(rank, loader, because, "Workers cannot help: compute each epoch's order at once, ahead.")
+    because = f"the sampler takes {units.milliseconds(stages.sampler)} a batch"
+    return slow(rank, loader, because, "Compute each epoch's order at once, ahead. Workers cannot help.")
 
 
 def slow_handoff(rank: Rank, loader: Loader) -> Evidence | None:
@@ -88,19 +85,18 @@ def slow_handoff(rank: Rank, loader: Loader) -> Evidence | None:
     if not cost_ms or cost_ms < STARVED_SHARE * (stages.outside or 0) or (small and cores.is_crowded(rank)):
         return None  # with a core and the GIL to itself, it would not hold the loop up
     tensors = loader.batch_tensors or 0
-    because = (
-        f"handing a batch over takes {units.milliseconds(cost_ms)}, against {units.milliseconds(work_ms)} to make it"
-    )
+    because = f"passing a batch from its worker takes {units.milliseconds(cost_ms)}"
+    more = f"Making the batch takes {units.milliseconds(work_ms)}."
     if tensors >= handoff.MANY_TENSORS:
-        fix = f"Each of a batch's {tensors:.0f} tensors crosses on its own: join them into a few in collate_fn."
+        fix = f"Join its {tensors:.0f} tensors into a few in collate_fn: each is passed on its own."
     elif small:
         cure = "raise batch_size, or set num_workers=0" if work_ms < own_ms else "raise batch_size"
         fix = f"Even a batch of {units.size(loader.batch_bytes)} has this fixed cost: {cure}."
     elif (stages.pin or 0) >= MOST * cost_ms:
         fix = f"Pinning {units.size(loader.batch_bytes)} takes most of it: send uint8, and convert on the GPU."
     else:
-        fix = "Return a few small-typed tensors from collate_fn: arrays and Python objects are pickled through a pipe."
-    return slow(rank, loader, because, fix, hot=False)
+        fix = "Return a few compact tensors from collate_fn, not arrays or Python objects."
+    return slow(rank, loader, because, fix, hot=False, more=more)
 
 
 def idle_workers(rank: Rank, loader: Loader) -> Evidence | None:
@@ -116,7 +112,7 @@ def idle_workers(rank: Rank, loader: Loader) -> Evidence | None:
     because = f"{len(idle)} of {total} workers {lack}"
     if shards := limits.shards(loader):
         because += f"; the stream has {units.plural(shards, 'shard')}"
-    fix = f"Split the data into at least {total} shards of like size for each rank, or shard by sample."
+    fix = f"Split the data into at least {total} like shards for each rank, or shard by sample."
     return slow(rank, loader, because, fix)
 
 
@@ -129,17 +125,17 @@ def slow_sample(rank: Rank, loader: Loader) -> Evidence | None:
         return None
     name = "one sample" if worst.sample is None else f"sample {worst.sample}"
     name += f" ({worst.file})" if worst.file else ""
-    place = "" if worst.worker is None else f" in worker {worst.worker}"
-    because = (
-        f"{name} took {units.milliseconds(worst.ms)}{place}, "
-        f"where {units.milliseconds(outliers.usual_sample_ms)} is usual"
-    )
+    because = f"{name} took {units.milliseconds(worst.ms)}"
+    place = "" if worst.worker is None else f" This one was in worker {worst.worker}."
+    more = f"A sample usually takes {units.milliseconds(outliers.usual_sample_ms)}.{place} {promises.doubts(loader)}"
     fix = "Trim, split or precompute such samples."
     if not limits.discards(loader) and (setting := promises.predicted(loader)):
         fix += f" {setting}"
     elif len(loader.workers) > 1 and loader.advice is None:
-        fix += " in_order=False or a larger prefetch_factor lets other workers go on."
-    return slow(rank, loader, because, fix)._replace(worker=worst.worker, sample=worst.sample, file=worst.file)
+        fix += " Or set in_order=False, or raise prefetch_factor."
+    return slow(rank, loader, because, fix, more=more)._replace(
+        worker=worst.worker, sample=worst.sample, file=worst.file
+    )
 
 
 def slow_collate(rank: Rank, loader: Loader) -> Evidence | None:
@@ -149,13 +145,11 @@ def slow_collate(rank: Rank, loader: Loader) -> Evidence | None:
         dominates = top is not None and top.name == COLLATE and top.share > MOST
     else:
         collating, fetching = units.milliseconds(collate_ms), units.milliseconds(fetch_ms)
-        because = f"collate_fn takes {collating} a batch, against {fetching} to fetch it"
+        because = f"collate_fn takes {collating} a batch, and fetching {fetching}"
         dominates = collate_ms > fetch_ms
     if not dominates or not fetch_bound(loader):
         return None
-    fix = (
-        f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one preallocated tensor, with no Python loop over elements."
-    )
+    fix = f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one tensor, with no Python loop."
     return slow(rank, loader, because, fix)
 
 
@@ -163,9 +157,10 @@ def slow_storage(rank: Rank, loader: Loader) -> Evidence | None:
     share = mean(worker.disk_wait_fraction for worker in working(loader))
     if share is None or share < DISK_WAIT_SHARE * max(busy_share(loader), 0.5):
         return None
-    rate = sum(worker.disk_bytes_per_s or worker.read_bytes_per_s or 0 for worker in working(loader))
-    because = f"fetching spends {units.percent(share)} of the time in disk wait, reading {units.size(rate)}/s"
-    return slow(rank, loader, because, "Copy the data to a faster disk, or pack small files into shards.")
+    rate = sum(filter(None, (worker.disk_bytes_per_s or worker.read_bytes_per_s for worker in working(loader))))
+    because = f"fetching is in disk wait {units.percent(share)} of the time"
+    more = f"It reads {units.size(rate)}/s." if rate else ""
+    return slow(rank, loader, because, "Pack small files into shards, or copy the data to a faster disk.", more=more)
 
 
 def too_few_workers(rank: Rank, loader: Loader) -> Evidence | None:
@@ -173,33 +168,28 @@ def too_few_workers(rank: Rank, loader: Loader) -> Evidence | None:
     free = cores.free_at_most(rank)
     if not fetch_bound(loader) or free is None or limits.discards(loader):
         return None
-    if count:
-        verb = "fetches" if count == 1 else "fetch"
-        because = f"{units.plural(count, 'worker')} {verb} {units.percent(busy_share(loader))} of the time"
-    else:
-        because = "num_workers=0, so the loop itself loads each batch"
-    because += (
-        ", " if stages.fetch is None else f" ({units.milliseconds(stages.fetch + (stages.collate or 0))} a batch), "
-    )
+    because = f"{units.plural(count, 'worker')} cannot keep up" if count else "num_workers=0, so it loads by itself"
+    more = [f"The workers fetch {units.percent(busy_share(loader))} of the time."] * bool(count)
+    if stages.fetch is not None:
+        more.append(f"A batch takes {units.milliseconds(stages.fetch + (stages.collate or 0))} to make.")
     if rank.cpu.free is None:
-        because += f"and this rank uses {units.number(rank.cpu.used)} of {rank.cpu.usable:g} cores"
+        more.append(f"This rank uses {units.number(rank.cpu.used)} of {rank.cpu.usable:g} cores.")
     else:
-        because += f"with {free:.1f} of {rank.cpu.usable:g} cores free"
-    if cores.is_crowded(rank):
-        because += f"; {cores.who_takes(rank)}"
-    return slow(rank, loader, because, _more_workers(rank, loader, free))
+        more.append(f"The job has {free:.1f} of {rank.cpu.usable:g} cores free.")
+    more += filter(None, (cores.who_takes(rank), promises.doubts(loader)))
+    return slow(rank, loader, because, _more_workers(rank, loader, free), more=" ".join(more))
 
 
 def _more_workers(rank: Rank, loader: Loader, free: float) -> str:
     count, shards, computes = len(loader.workers), limits.shards(loader), cores.computes(rank, loader)
     otherwise = f"make {hot_code(rank, 'fetching')} cheaper" if computes else "fetch a batch's samples concurrently"
     if loader.stage_ms.fetch is None:
-        return f"Raise num_workers, for a stream only up to its shards, or {otherwise}. The hook would tell how far."
+        return f"Raise num_workers, or {otherwise}. A stream needs a shard for each worker."
     if shards and count >= shards:
         return f"The stream has only {units.plural(shards, 'shard')}: split it into more, then raise num_workers."
     lengths = [epoch.batches for epoch in loader.epoch_counts if epoch.ended]
     if len(lengths) > 1 and max(lengths) <= max(1, count):
-        return f"An epoch has too few batches for more workers: let one loader run on across epochs, or {otherwise}."
+        return f"Let one loader run on across epochs, or {otherwise}. An epoch is too short for more workers."
     fix = promises.predicted(loader)
     if fix is None and loader.advice:
         return f"No setting is predicted to help: {otherwise}."
@@ -209,17 +199,17 @@ def _more_workers(rank: Rank, loader: Loader, free: float) -> str:
         affordable = count + max(1, int(free / max(loader.fetch_cpu_fraction or 1.0, 0.05)))
         where = f" on each of the {len(like)} loaders" * (len(like) > 1)
         raised = f"Raise num_workers to about {min(needed, affordable, shards or needed, count + GUESS_WITHIN)}{where}."
-        provisos = [None if computes else promises.shared_limit(loader), promises.unknown_shards(loader)]
+        provisos = [None if computes else promises.fetch_check(loader), promises.unknown_shards(loader)]
         fix = " ".join(filter(None, [raised, *provisos]))
     if rank.cpu.free is None and computes:
-        fix += " That helps only if other processes leave cores free, which this host does not show."
+        fix += " That needs idle cores, which this host does not show."
     return fix
 
 
 def input_wait(rank: Rank, loader: Loader) -> Evidence:
     """The loop is starved, and nothing measured says why."""
     if loader.estimated:
-        return slow(rank, loader, "", "Add the hook to learn the cause; the hot lines show where time goes.")
+        return slow(rank, loader, "", "Start the job with `dltop run` to learn the cause.")
     if _in_unusual_wait(loader):
         because = f"it has now waited {units.seconds(loader.for_s)} for one batch"
         return slow(rank, loader, because, "If this goes on, dltop will name the cause.", hot=False)
@@ -237,12 +227,13 @@ def input_wait(rank: Rank, loader: Loader) -> Evidence:
             "",
             f"Make {hot_code(rank, 'fetching')} quicker. Whether more workers would help is not known.",
         )
-    because = f"the workers fetch only {units.percent(busy_share(loader))} of the time"
+    more = f"The workers fetch only {units.percent(busy_share(loader))} of the time. "
     if cores.is_crowded(rank):
-        fix = promises.predicted(loader) or "Stop the other processes, or give the job cores of its own."
-        return slow(rank, loader, f"{because}, and {cores.who_takes(rank)}", fix)
-    unpredicted = "No setting is predicted to help." if loader.advice else "Try a larger prefetch_factor."
-    return slow(rank, loader, f"{because}, so batches come or go in bursts", promises.predicted(loader) or unpredicted)
+        because, fix, more = cores.others_take(rank), cores.STOP_THE_OTHERS, f"{more}{cores.who_takes(rank)} "
+    else:
+        because = "batches come or go in bursts"
+        fix = "No setting is predicted to help." if loader.advice else "Try a larger prefetch_factor."
+    return slow(rank, loader, because, promises.predicted(loader) or fix, more=more + promises.doubts(loader))
 
 
 def _in_unusual_wait(loader: Loader) -> bool:

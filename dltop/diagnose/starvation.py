@@ -89,7 +89,7 @@ def top_stage(loader: Loader, lead: str) -> str:
     if stage is None or stage.share < NAMED_STAGE_SHARE or (stage.share > 0.95 and stage.name.endswith(DATASET_CALLS)):
         return ""
     name = f"{stage.name} ({stage.package})" if stage.package else stage.name
-    blur = ", or Python code just before it" if stage.blurred else ""
+    blur = " or the code before it" if stage.blurred else ""
     return f"{lead} {'about ' * loader.estimated}{units.percent(stage.share)} {name}{blur}"
 
 
@@ -105,13 +105,14 @@ def hot_code(rank: Rank, otherwise: str) -> str:
     return line.calling if line.calling and "." in line.calling else line.frame.function
 
 
-def slow(rank: Rank, loader: Loader, because: str, fix: str, *, hot: bool = True) -> Evidence:
+def slow(rank: Rank, loader: Loader, because: str, fix: str, *, hot: bool = True, more: str = "") -> Evidence:
     share = lost_share(loader)
     if loader.gpu_idle and loader.gpu_idle.fraction is not None:
         symptom = f"the GPU is idle {units.percent(share)} of the time"
     else:
         symptom = f"the loop waits {'an estimated ' if loader.estimated else ''}{units.percent(share)} of the time"
     if loader.joint_lost_fraction is not None and share >= JOINT_FACTOR * own_lost_share(loader):
-        symptom += f", for all its loaders together. In {loader.name}" if because else ", for all its loaders together"
+        symptom += " for its loaders together"
     summary = f"{symptom}: {because}" if because else symptom
-    return Evidence(summary + top_stage(loader, "; fetching is") * hot, fix, frame=hot_frame(rank) if hot else None)
+    summary += top_stage(loader, "; fetching is") * hot
+    return Evidence(summary, fix, frame=hot_frame(rank) if hot else None, more=more.strip())

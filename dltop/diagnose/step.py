@@ -27,11 +27,8 @@ def gil_contention(rank: Rank) -> Evidence | None:
     rival = rank.step.contention
     if not _is_measured(rank) or rival is None or rival.share < COSTLY_SHARE:
         return None
-    summary = (
-        f"the training thread waits for the GIL an estimated {units.percent(rival.share)} of the time, "
-        f"which thread {rival.thread} keeps busy"
-    )
-    fix = "Move that thread's work to another process, or into a library call that releases the GIL."
+    summary = f"thread {rival.thread} keeps the GIL from the loop an estimated {units.percent(rival.share)} of the time"
+    fix = "Move its work to another process, or into a call that releases the GIL."
     return Evidence(summary, fix, frame=rival.frame)
 
 
@@ -45,10 +42,7 @@ def gc_pauses(rank: Rank) -> Evidence | None:
         f"garbage collection takes {units.percent(rank.ledger.gc)} of the time, "
         f"in pauses of up to {units.seconds(rank.step.longest_gc_s)}"
     )
-    fix = (
-        "Before the loop, call gc.freeze() so that collections skip what is already built, "
-        "and gc.set_threshold(100_000) so that they come less often."
-    )
+    fix = "Before the loop, call gc.freeze() and gc.set_threshold(100_000)."
     return Evidence(summary, fix, frame=next((line.frame for line in rank.step.lines if line.part == "gc"), None))
 
 
@@ -61,25 +55,21 @@ def step_slowed(rank: Rank) -> Evidence | None:
         return None
     if step.ms - crowded_ms < SLOWED_FACTOR * step.earlier_ms and step.ms < CROWDED_FACTOR * step.earlier_ms:
         return None
-    summary = (
-        f"the step takes {units.milliseconds(step.ms)} a batch, {step.ms / step.earlier_ms:.1f} times "
-        f"the {units.milliseconds(step.earlier_ms)} of {units.seconds(step.earlier_ago_s)} ago"
-    )
+    summary = f"the step takes {units.milliseconds(step.ms)}, up from {units.milliseconds(step.earlier_ms)}"
+    more = f"It is {step.ms / step.earlier_ms:.1f} times as long as {units.seconds(step.earlier_ago_s)} ago."
     if crowded_ms >= grown_ms / 2:
         fix = "Other work has taken its cores: stop that, lower num_workers, or get more cores."
-        return Evidence(f"{summary}; it waits {units.milliseconds(crowded_ms)} of that for a core", fix)
+        return Evidence(f"{summary}; it waits {units.milliseconds(crowded_ms)} of that for a core", fix, more=more)
     growth = {line: (line.ms or 0) - (line.earlier_ms or 0) for line in step.lines if line.part == "step"}
     line = max(growth, key=growth.__getitem__, default=None)
     if line is None or growth[line] < LINE_GREW_SHARE * grown_ms:
-        fix = "No one line accounts for it. See whether the batches have grown, or another process shares the GPU."
-        return Evidence(summary, fix)
+        fix = "See whether the batches have grown, or another process shares the GPU. No one line accounts for it."
+        return Evidence(summary, fix, more=more)
     summary += f"; {_call(line)} went from {units.milliseconds(line.earlier_ms)} to {units.milliseconds(line.ms)}"
-    fix = (
-        "Look at what this line works through: something that grows with each step, such as a history, must be bounded."
-    )
+    fix = "Bound whatever grows with each step here, such as a history."
     if rank.gpu:
         fix += " If the line only waits for the GPU, see whether that is shared or throttled."
-    return Evidence(summary, fix, frame=line.frame)
+    return Evidence(summary, fix, frame=line.frame, more=more)
 
 
 def has_another_cause(rank: Rank) -> bool:

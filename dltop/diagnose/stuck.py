@@ -10,8 +10,7 @@ from dltop.snapshot.schema import Failure, Gpu, Rank
 # A loop handles these in the ordinary course of things.
 ROUTINE_EXCEPTIONS = ("StopIteration", "GeneratorExit", "Empty", "Full")
 SYNC_FIX = (
-    "A CUDA call spins like this while GPU work queued before it does not end. Restart with CUDA_LAUNCH_BLOCKING=1 to "
-    "find that work; `dltop dump --native` shows the call."
+    "If this is too long, `dltop dump --native` shows the call. If it is CUDA's, restart with CUDA_LAUNCH_BLOCKING=1."
 )
 
 
@@ -56,7 +55,7 @@ def while_handling(rank: Rank) -> str:
     if (error := handled_error(rank)) is None:
         return ""
     message = (error.message or "").partition("\n")[0]
-    raised = f", raised at {units.place(error.frame)}" if error.frame else ""
+    raised = f" from {units.place(error.frame)}" if error.frame else ""
     return f" while it handles {error.exception}{f' ({message})' if message else ''}{raised}"
 
 
@@ -68,12 +67,12 @@ def describe(rank: Rank) -> Evidence:
         return evidence._replace(summary=summary, fix=fix)
     if rank.pause and (death := rank.pause.dead_child) and not progress.spins(main):
         cause = units.exit_cause(death.exit_code)
-        summary = f"the training thread waits on another process, and its child {death.pid} {cause}"
-        fix = "The job's log may say why it ended. Give the wait a timeout, and check that the child is alive."
+        summary = f"the loop waits on another process, and its child {death.pid} {cause}"
+        fix = "See the job's log for why it ended. Give the wait a timeout, and check that the child is alive."
         return evidence._replace(
             summary=summary, fix=fix, proof=not rank.pause.live_children and rank.pause.places == 1
         )
-    subject = "the training thread"
+    subject = "the loop" if rank.loaders or rank.steps else "the job"
     if loader:
         unfetched = loader.phase == "sampling" or loader.inline is not None
         streams = loader.settings.kind == "iterable"
@@ -84,8 +83,8 @@ def describe(rank: Rank) -> Evidence:
     if progress.spins(main):
         one_call = rank.pause is None or (rank.pause.places or 1) == 1
         how = "in one call" if one_call else "over the same few lines"
-        summary = f"{subject} is spinning {how} at {units.number(main.cpu_percent)}% CPU{where}"
-        fix = SYNC_FIX if one_call else "Look for a loop whose condition never changes, and cap it."
+        summary = f"{subject} is spinning {how}{where}"
+        fix = SYNC_FIX if one_call else "If this is too long, look for a condition that never changes."
     else:
         # A poller may be caught between two sleeps, and so seem blocked on nothing.
         awake = main.blocked_on is None and (main.quiet_s or 0) < progress.LONG_WAIT_S
@@ -96,7 +95,6 @@ def describe(rank: Rank) -> Evidence:
             remedies.for_wait(main, outside_the_loader=True)
             or remedies.OUTSIDE_THE_LOADER["sleep" if polls else "poll"]
         )
-        fix = fix if loader or not rank.loaders else f"The loader is not to blame. {fix}"
     if any(call.file.endswith(("/pdb.py", "/code.py")) for call in main.calls):
         summary, fix = f"{subject} waits at a prompt, with no terminal to answer from", "Remove the breakpoint."
     return evidence._replace(
@@ -113,13 +111,13 @@ def _after_error(rank: Rank) -> str:
 
 def _at_exit(rank: Rank) -> tuple[str, str]:
     awaited = rank.pause.waits_for if rank.pause else ()
-    summary = "the script has finished, and the process cannot exit"
+    summary = "the script is done, and cannot exit"
     if not awaited:
         return f"{summary}: its clean-up does not return", "`dltop dump --native` shows what it waits in."
     if awaited[0].startswith("thread"):
-        fix = "Tell the thread to stop before the script ends, or start it with daemon=True."
+        fix = "Stop the thread at the end, or start it with daemon=True."
     else:
-        fix = "End the process before the script does, or start it with daemon=True."
+        fix = "End that process first, or start it with daemon=True."
     return f"{summary}: it waits for {' and '.join(awaited)}", fix
 
 
@@ -130,6 +128,8 @@ def what_is_usual(rank: Rank) -> str:
     chief, sentences = rank.chief_loader, []
     if rank.pause and rank.pause.longest_still_s:
         sentences.append(f"The longest pause here so far was {units.span(rank.pause.longest_still_s)}.")
+    if progress.spins(rank.main) and rank.main.cpu_percent is not None:
+        sentences.append(f"The process is at {units.number(rank.main.cpu_percent)}% CPU.")
     if chief and chief.stage_ms.outside is not None:
         sentences.append(f"A step usually takes {units.milliseconds(chief.stage_ms.outside)}.")
     if rank.gpu and rank.gpu.utilization_percent is not None:

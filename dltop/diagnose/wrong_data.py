@@ -18,7 +18,7 @@ MANY_MOVES = 3
 WORKERS_IN_A_SUMMARY = 2
 # Such data repeats by design. Lightning's own examples train on `RandomDataset` and `RandomIterableDataset`.
 MADE_UP = re.compile(r"Fake|Synthetic|Dummy|Mock|^Random(Iterable|Dict)?Data")
-OPEN_IN_EACH_WORKER = "Open it in each worker: at its first use in __getitem__ or __iter__, or in worker_init_fn."
+OPEN_IN_EACH_WORKER = "Open it in each worker, at first use or in worker_init_fn."
 
 
 def is_checked(rank: Rank, loader: Loader) -> bool:
@@ -52,7 +52,7 @@ def _alike(prints: Sequence[BatchPrint]) -> list[list[int]]:
 
 
 def _repeats(groups: Sequence[Sequence[object]]) -> str:
-    return f"{units.percent(1 - len(groups) / sum(map(len, groups)))} of the batches are repeats"
+    return f"{units.percent(1 - len(groups) / sum(map(len, groups)))} are repeats"
 
 
 def duplicate_data(rank: Rank, loader: Loader) -> Evidence | None:
@@ -74,7 +74,7 @@ def _same_in_workers(loader: Loader) -> Evidence | None:
     who = f"all {count} workers" if repeating == count else f"{repeating} of {count} workers"
     among = "" if len(prints) >= count else f", among the {len(prints)} that were compared"
     summary = f"{who} of the stream deliver the same batches, so {_repeats(groups)}{among}"
-    fix = "Give each worker its own part in __iter__, by the id and num_workers of torch.utils.data.get_worker_info()."
+    fix = "Give each worker its own part in __iter__, by get_worker_info()."
     return Evidence(summary, fix, frame=loader.settings.frame)
 
 
@@ -86,8 +86,8 @@ def _same_first_batch(rank: Rank, loader: Loader) -> Evidence | None:
     feeds_the_loop = 2 * (loader.batches or 0) >= max(each.batches or 0 for each in rank.loaders)
     if (length is not None and length <= 1) or not feeds_the_loop or not _trains(rank, loader):
         return None
-    share = f"{units.percent(1 - drawn / max(drawn, loader.batches or 0))} of the batches so far are repeats"
-    summary = f"the loop gets the same first batch again and again, from a new iterator each time: {share}"
+    share = f"{units.percent(1 - drawn / max(drawn, loader.batches or 0))} are repeats"
+    summary = f"each new iterator gives the loop the same first batch: {share}"
     return Evidence(summary, restarts.fix(loader), frame=loader.settings.frame)
 
 
@@ -130,10 +130,7 @@ def duplicate_across_ranks(ranks: Sequence[Rank], findings: Sequence[Finding]) -
         # Evaluation that leaves autograd on passes for training, and each rank may rightly do all of it.
         found = [_same_in_ranks(group, each.name) for each in trained]
         if all(found) and (same := found[trained.index(loader)]):
-            summary = (
-                f"{deadlocks.names(same[0])} train one model with {replicas.kind}, "
-                f"and {loader.name} gives them the same batches, so {same[1]}"
-            )
+            summary = f"{deadlocks.names(same[0])} of one {replicas.kind} model get the same batches, so {same[1]}"
             return Evidence(summary, _split_among_ranks(loader), frame=loader.settings.frame, loader=loader)
     return None
 
@@ -141,12 +138,12 @@ def duplicate_across_ranks(ranks: Sequence[Rank], findings: Sequence[Finding]) -
 def _split_among_ranks(loader: Loader) -> str:
     if loader.settings.kind == "iterable":
         return (
-            "Give each rank its own part of the stream: split_dataset_by_node for Hugging Face's, "
-            "nodesplitter=wds.split_by_node for WebDataset, or else by rank in __iter__."
+            "Give each rank its own part of the stream. "
+            "Hugging Face has split_dataset_by_node, and WebDataset nodesplitter=wds.split_by_node."
         )
     if _checks(loader).replicas:
         return "Give the sampler each rank's own number: torch.distributed.get_rank(), not the local rank."
-    return "Use sampler=DistributedSampler(dataset) in place of shuffle=, and call its set_epoch(epoch) each epoch."
+    return "Use sampler=DistributedSampler(dataset) in place of shuffle=. Call its set_epoch(epoch) each epoch."
 
 
 def same_order(rank: Rank, loader: Loader) -> Evidence | None:
@@ -159,7 +156,7 @@ def same_order(rank: Rank, loader: Loader) -> Evidence | None:
     if checks.has_set_epoch:
         fix = "Call the sampler's set_epoch(epoch) before each epoch."
     else:
-        fix = "Seed once, before the first epoch: look for a manual_seed, or a new generator, inside the loop."
+        fix = "Seed once: look for a manual_seed, or a new generator, inside the loop."
     return Evidence(summary, fix, frame=loader.settings.frame)
 
 
@@ -172,13 +169,11 @@ def same_randomness(rank: Rank, loader: Loader) -> Evidence | None:
     others = "".join(f" and {each.name}" for each in copied[1:2]) + " and more" * (len(copied) > 2)
     summary = f"{who} draw the same random numbers, from their copies of {first.name}{others}"
     if first.is_global:
-        fix = (
-            "Something gives every worker one seed. Remove that, or seed with torch.utils.data.get_worker_info().seed."
-        )
+        fix = "Remove what gives every worker one seed, or use get_worker_info().seed."
     elif first.name.endswith((".random_generator", ".py_random")):  # albumentations has a pair in each transform
-        fix = "In worker_init_fn, call the Compose's set_random_seed(torch.utils.data.get_worker_info().seed % 2**32)."
+        fix = "In worker_init_fn, call the Compose's set_random_seed(get_worker_info().seed % 2**32)."
     else:
-        fix = "Seed it anew in worker_init_fn, with torch.utils.data.get_worker_info().seed."
+        fix = "Seed it anew in worker_init_fn, with get_worker_info().seed."
     return Evidence(summary, fix, frame=loader.settings.frame)
 
 
@@ -206,5 +201,5 @@ def about(file: SharedFile) -> str:
 def shared_file_offset(rank: Rank, loader: Loader) -> Evidence | None:
     if (file := shared_file(loader)) is None:
         return None
-    summary = f"{about(file)}, so the workers move one offset and can read each other's bytes"
+    summary = f"{about(file)}, so workers can read each other's bytes"
     return Evidence(summary, OPEN_IN_EACH_WORKER, file=file.path)

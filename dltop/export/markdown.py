@@ -8,11 +8,11 @@ import dltop
 from dltop.export import story
 from dltop.export.text import LOADERS_IN_FULL, loaders_in_full, rank_in_focus, report
 from dltop.snapshot import units
-from dltop.snapshot.schema import Frame, Loader, Rank, Snapshot
+from dltop.snapshot.schema import HALTED, Frame, Loader, Rank, Snapshot
 from dltop.snapshot.slow_samples import slowest_of
 from dltop.view import fetching, findings, ledger, trials
 from dltop.view.lines import plain, printable
-from dltop.view.verdict import place_of, sentences, subject
+from dltop.view.verdict import OVER, place_of, sentences, subject
 
 WIDTH = 100
 ROWS, FINDINGS = 4, 3  # of each table, and of the list
@@ -84,14 +84,14 @@ def _incidents(snapshot: Snapshot) -> list[str]:
     rows: list[list[object]] = [
         [
             findings.when(past),
-            past.finding.code,
+            past.finding.code + f" ({past.finding.state})" * (past.finding.state in HALTED),
             units.span(past.lost_s),
             place_of(past.finding, snapshot),
             subject(past.finding, snapshot) + past.finding.summary,
         ]
         for past in incidents
     ]
-    lines = _section(title, ["When", "Cause", "Lost", "Line", "What was seen"], rows)
+    lines = _section(title, ["When", "Cause", "Lost", "Line", "At the time"], rows)
     if saving := story.largest_saving(snapshot):
         lines += ["", f"**The change that would have saved most:** {_escaped(saving.text)}"]
     return lines or ["", story.no_incidents(snapshot)]
@@ -122,7 +122,7 @@ def _setup(ranks: tuple[Rank, ...]) -> list[str]:
 def markdown(snapshot: Snapshot, full: bool = False) -> str:
     lines = [f"## dltop report: {snapshot.state}", ""]
     troubles = [finding for finding in snapshot.findings if not finding.warning]
-    if not troubles:
+    if not troubles or snapshot.state in OVER:
         outcome = sentences(snapshot, None)[0]
         lines += [f"{_escaped(outcome[:1].upper() + outcome[1:])}.", *[""] * bool(snapshot.findings)]
     for finding in [*troubles[: None if full else FINDINGS], *(f for f in snapshot.findings if f.warning)]:
@@ -132,6 +132,7 @@ def markdown(snapshot: Snapshot, full: bool = False) -> str:
             f"- **{'Warning, ' * finding.warning}{_escaped(finding.code)}**: "
             f"{_escaped(f'{subject(finding, snapshot)}{finding.summary}.{place} {finding.fix}')}"
         )
+        lines += [f"  - Evidence: {_escaped(finding.evidence)}"] * bool(finding.evidence)
     lines += [f"- {_escaped(note)}" for note in story.notes(snapshot)]
     lines += _trials(snapshot) + _ledgers(snapshot) + _incidents(snapshot)
     if rank := rank_in_focus(snapshot):

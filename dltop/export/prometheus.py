@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from dltop.diagnose.causes import WARNINGS
-from dltop.snapshot.schema import STATES, Ledger, Loader, Snapshot
+from dltop.snapshot.schema import HALTED, STATES, Ledger, Loader, Snapshot
 from dltop.view import ledger
 from dltop.view.lines import printable
 
@@ -103,7 +103,10 @@ class Exporter(Collector):
             add("state", "1 for the job's state", {"state": state}, snapshot.state == state)
         for code, rank in dict.fromkeys((finding.code, finding.rank) for finding in snapshot.findings):
             add("finding", "1 for each present finding", {"code": code, "rank": rank}, 1)
-        if any(loader.checks for rank in snapshot.ranks for loader in rank.loaders):
+        still_s = next((finding.for_s for finding in snapshot.findings if finding.state in HALTED), None)
+        add("stalled_seconds", "How long the job has been stalled or hung", {}, still_s)
+        checked = any(loader.checks for rank in snapshot.ranks for loader in rank.loaders)
+        if checked or any(finding.warning for finding in snapshot.findings):
             for code in WARNINGS:
                 present = any(finding.code == code for finding in snapshot.findings)
                 add("data_warning", "1 while the loader is known to feed wrong data", {"code": code}, present)

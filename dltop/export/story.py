@@ -12,7 +12,7 @@ from dltop.snapshot.schema import HALTED, Finding, PastFinding, Rank, Snapshot
 from dltop.view import fetching, findings, ledger, loaders, timeline, trials
 from dltop.view.heading import heading
 from dltop.view.lines import Line, rule, wrapped
-from dltop.view.verdict import verdict
+from dltop.view.verdict import untold, verdict
 
 INCIDENTS_SHOWN, LOADERS_SHOWN, PLACES_SHOWN, OTHER_FINDINGS_SHOWN = 5, 2, 3, 3
 SLOWEST_ROWS, STAGE_ROWS = 6, 5
@@ -41,7 +41,8 @@ def largest_saving(snapshot: Snapshot) -> Saving | None:
     savings = (Saving(same[-1].finding, sum(x.lost_s or 0 for x in same), len(same), run_s) for same in alike.values())
     # No gain in speed is worth as much as the rest of a run that never went on.
     last = [x.finding for x in snapshot.earlier for r in snapshot.ranks if _ended_it(x, r)]
-    return max(savings, key=lambda saving: (saving.finding in last, saving.lost_s), default=None)
+    fitting = (each for each in savings if snapshot.state not in HALTED or each.finding.state in HALTED)
+    return max(fitting, key=lambda saving: (saving.finding in last, saving.lost_s), default=None)
 
 
 def _ended_it(incident: PastFinding, rank: Rank) -> bool:
@@ -100,7 +101,7 @@ def story(snapshot: Snapshot, width: int) -> list[Line]:
     alone = rank if len(snapshot.ranks) == 1 else None
     lines += [heading(snapshot, alone, alone and loaders.leading(alone), mode, width)]
     lines += verdict(snapshot, rank, width, None)
-    if others := [("also", finding) for finding in snapshot.findings[1:] if not finding.warning][:OTHER_FINDINGS_SHOWN]:
+    if others := [("also", finding) for finding in untold(snapshot) if not finding.warning][:OTHER_FINDINGS_SHOWN]:
         lines += findings.a_line_each(others, snapshot, width)
     if rank is None:
         return lines

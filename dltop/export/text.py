@@ -39,7 +39,7 @@ def loaders_in_full(snapshot: Snapshot, rank: Rank) -> list[Loader]:
 def run_summary(loader: Loader) -> str:
     run = loader.run
     return (
-        f"{units.plural(loader.batches or 0, 'batch')} in {units.plural(loader.epoch or 0, 'epoch')} over "
+        f"{units.plural(loader.batches, 'batch')} in {units.plural(loader.epoch, 'epoch')} over "
         f"{units.seconds(run.seconds)}: {units.number(run.batches_per_s)} batches/s, "
         f"and the loop waited for it {units.percent(run.wait_fraction)} of that time."
     )

@@ -87,6 +87,11 @@ def clock(value: float | None) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
 
 
+def timer(value: float) -> str:
+    """As a stopwatch shows it: 0:48, or 1:02:03."""
+    return clock(value).removeprefix("0:0") if value < 600 else clock(value).removeprefix("0:")
+
+
 def moment(since_1970: float) -> str:
     """The time of day, with the date unless that is today's."""
     with suppress(OverflowError, OSError, ValueError):
@@ -101,8 +106,10 @@ def time_of_day(since_1970: float) -> str:
     return DASH
 
 
-def plural(count: float, noun: str) -> str:
+def plural(count: float | None, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith(("batch", "process")) else "s"
+    if count is None:
+        return f"{DASH} {noun}{ending}"
     return f"{count:,.0f} {noun}{ending}" if count == int(count) else f"{count:.1f} {noun}{ending}"
 
 

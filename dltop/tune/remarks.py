@@ -21,9 +21,16 @@ STALLED = "The job is stalled now, which no setting cures. Going by its batches 
 def verdict(rank: Rank, loader: Loader, room: Room, current: Prediction, best: Prediction, advice: Advice) -> str:
     def limit(prediction: Prediction) -> str:
         crowded = prediction.limited_by == CORES and (room.shared or room.crowded)
-        return prediction.limited_by + (f", and {cores.who_takes(rank)}" if crowded else "")
+        return prediction.limited_by + (f", and {cores.others_take(rank)}" if crowded else "")
 
-    lead = STALLED * _is_stalled(rank, loader)
+    stalled = _is_stalled(rank, loader)
+    if nothing_helps(current, best, advice.gain):
+        if stalled:
+            return "No setting helps: the job is stalled now."
+        if discarding := limits.discards(loader):
+            return f"No setting helps: {discarding}. {limits.SKIP_WITHOUT_LOADING}"
+        return f"No setting helps: the limit is {limit(current)}."
+    lead = STALLED * stalled
     if discarding := limits.discards(loader):
         lead += f"The loop only waits for input: {discarding}. {limits.SKIP_WITHOUT_LOADING} Otherwise: "
     if advice.gain >= NOTICEABLE_GAIN:
@@ -34,11 +41,11 @@ def verdict(rank: Rank, loader: Loader, room: Room, current: Prediction, best: P
         where = f", with this on each of the {advice.loaders} loaders" if advice.loaders > 1 else ""
         sentences = [f"{gain}{where}.", *promises.provisos(advice, loader), f"The next limit is {limit(best)}."]
         return lead + " ".join(sentences)
-    if best.num_workers < current.num_workers:
-        return (
-            f"{lead}Fewer workers would do: the speed is the same with {best.num_workers}. The limit is {limit(best)}."
-        )
-    return f"{lead}No setting helps: the limit is {limit(current)}."
+    return f"{lead}Fewer workers would do: the speed is the same with {best.num_workers}. The limit is {limit(best)}."
+
+
+def nothing_helps(current: Prediction, best: Prediction, gain: float) -> bool:
+    return gain < NOTICEABLE_GAIN and best.num_workers >= current.num_workers
 
 
 def _is_stalled(rank: Rank, loader: Loader) -> bool:
@@ -50,7 +57,7 @@ def _is_stalled(rank: Rank, loader: Loader) -> bool:
 def caveats(load: Workload, rank: Rank, loader: Loader, current: Prediction, best: Prediction) -> tuple[str, ...]:
     more = best.num_workers > current.num_workers
     measured = loader.batches_per_s
-    caveats = []
+    caveats = [others] if (others := cores.who_takes(rank)) else []
     if len(load.fetches) < FEW_BATCHES:
         caveats.append(f"Only {len(load.fetches)} batches are on record, which may miss rare slow ones.")
     if load.gpu_tail and (hidden := limits.hidden_share(loader)) >= limits.HIDDEN_SHARE:

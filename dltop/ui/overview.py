@@ -59,7 +59,8 @@ class TablePage(Page):
         return next(picked, None) or next(blamed, None) or (0, rows[0] if rows else None)
 
     def choices(self) -> Choices:
-        return Choices(self.order, self.selection()[0], mode=self.session.mode, middle=self._middle, wanted=self.wanted)
+        mode, dumps = self.session.mode, self.session.automatic_dump
+        return Choices(self.order, self.selection()[0], mode=mode, middle=self._middle, wanted=self.wanted, dumps=dumps)
 
     def draw_footer(self, width: int) -> Line:
         return filter_prompt(self.wanted, width) if self._typing else super().draw_footer(width)

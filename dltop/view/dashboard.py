@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from dltop.snapshot.schema import Loader, Rank, Snapshot, Worker
-from dltop.view import fetching, findings, ledger, loaders, plots, ranks, table, timeline, training, workers
+from dltop.snapshot.schema import Loader, ProcessDump, Rank, Snapshot, Worker
+from dltop.view import evidence, fetching, findings, ledger, loaders, plots, ranks, table, timeline, training, workers
 from dltop.view.heading import heading
 from dltop.view.layout import ALL, Claim, Panel, most_needed, shared
 from dltop.view.lines import Line, padded, rule
 from dltop.view.pipeline import time_rows
 from dltop.view.table import Cells, Order
-from dltop.view.verdict import verdict
+from dltop.view.verdict import MOST_LINES, verdict
 
-FEWEST_VERDICT_LINES = 4  # it may take a quarter of a screen that is tall enough
+USUAL_WIDTH = 80  # on a narrower screen, the verdict gets more lines
 LOWEST_PLOT = 2
 
 # Who gets rows, in this order. `first` is the fetch or the step, whichever explains more, and `second` is the other.
@@ -23,9 +23,10 @@ LOWEST_PLOT = 2
 ON_SCREEN: tuple[Claim, ...] = (
     ("table", 3), ("time", 5), ("table", 6), ("first", 2), ("slowest", 1), ("loaders", 1), ("plots", 1),
     ("table", 10), ("time", 7), ("first", 4), ("second", 2), ("found", 2), ("time", 9), ("loaders", 6),
-    ("run", 4), ("table", 18), ("time", ALL), ("first", 8), ("slowest", 4), ("second", 5), ("found", 4),
+    ("run", 4), ("table", 18), ("time", ALL), ("evidence", 5),
+    ("first", 8), ("slowest", 4), ("second", 5), ("found", 4),
     ("plots", 4), ("loaders", 11), ("table", ALL), ("first", 10), ("slowest", 6), ("second", 8), ("plots", 7),
-    ("found", 8), ("loaders", ALL),
+    ("found", 8), ("loaders", ALL), ("evidence", ALL),
 )
 # The findings are printed in full at the end.
 IN_PRINT: tuple[Claim, ...] = (
@@ -33,7 +34,7 @@ IN_PRINT: tuple[Claim, ...] = (
 )
 AMONG_RANKS: tuple[Claim, ...] = (
     ("table", 6), ("time", 2), ("table", ALL), ("time", ALL), ("first", 2), ("second", 2), ("found", 2),
-    ("run", 4), ("first", 7), ("second", 6), ("found", 8), ("first", 10),
+    ("run", 4), ("first", 7), ("second", 6), ("found", 8), ("first", 10), ("evidence", ALL),
 )
 # fmt: on
 
@@ -48,6 +49,7 @@ class Choices(NamedTuple):
     middle: int | None = None  # the row that a long table is centred on, if not the selected one
     wanted: str = ""  # the filter's text
     children: bool = True
+    dumps: Sequence[ProcessDump] = ()  # the stacks that were taken when a stall began
 
 
 def _histograms(loader: Loader, whole_run: bool, width: int, rows: int) -> list[Line]:
@@ -66,8 +68,8 @@ def _histograms(loader: Loader, whole_run: bool, width: int, rows: int) -> list[
 def _top(
     snapshot: Snapshot, rank: Rank | None, loader: Loader | None, mode: str, width: int, height: int | None
 ) -> list[Line]:
-    most_lines = None if height is None else max(FEWEST_VERDICT_LINES, (height + 1) // 4)
-    said = verdict(snapshot, rank, width, most_lines)
+    needed = MOST_LINES * USUAL_WIDTH // max(1, width)
+    said = verdict(snapshot, rank, width, max(MOST_LINES, min(needed, (height or ALL) // 4)))
     return [heading(snapshot, rank, loader, mode, width), *said, *[[]] * (2 - len(said))]
 
 
@@ -144,6 +146,7 @@ def rank_page(
     panels = _rank_panels(rank, loader, choices, width, False)
     panels["run"] = partial(timeline.panel, snapshot, rank, width)
     panels["found"] = partial(findings.in_brief, snapshot, width)
+    panels["evidence"] = partial(evidence.panel, snapshot, choices.dumps, width)
     return top + shared(panels, ON_SCREEN, height - len(top))
 
 
@@ -175,4 +178,5 @@ def job_page(snapshot: Snapshot, choices: Choices, width: int, height: int | Non
         panels |= _explaining(rank, loaders.leading(rank), False, width, False, whose=f"Rank {rank.rank}: ")
         panels["run"] = partial(timeline.panel, snapshot, rank, width)
         panels["found"] = partial(findings.in_brief, snapshot, width)
+        panels["evidence"] = partial(evidence.panel, snapshot, choices.dumps, width)
     return top + shared(panels, AMONG_RANKS, height and height - len(top))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dltop.snapshot import units
-from dltop.snapshot.schema import Finding, PastFinding, Snapshot
+from dltop.snapshot.schema import HALTED, Finding, PastFinding, Snapshot
 from dltop.view.lines import STATE_STYLES, Line, clipped, length_of, rule, wrapped
-from dltop.view.verdict import led_by, subject, summary_of
+from dltop.view.verdict import led_by, subject, summary_of, untold
 
 MOST_IN_FULL = 32
 
@@ -29,13 +29,18 @@ def when(episode: PastFinding) -> str:
 
 
 def past_in_full(episode: PastFinding, snapshot: Snapshot, width: int, with_fix: bool = True) -> list[Line]:
-    lost = f", {units.span(episode.lost_s)} lost" if episode.lost_s else ""
-    return _finding(episode.finding, when(episode) + lost, snapshot, width, with_fix)
+    """The rules speak in the present tense, so their words are given as those of that time."""
+    finding = episode.finding
+    facts = [when(episode), *[finding.state] * (finding.state in HALTED)]
+    facts += [f"{units.span(episode.lost_s)} lost"] if episode.lost_s else []
+    return _finding(finding, ", ".join(facts), snapshot, width, with_fix, "At the time: ")
 
 
-def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int, with_fix: bool = True) -> list[Line]:
+def _finding(
+    finding: Finding, when: str, snapshot: Snapshot, width: int, with_fix: bool = True, lead: str = ""
+) -> list[Line]:
     lines: list[Line] = [[(f" {finding.code}", _style(finding)), (f"  {when}", "dim")]]
-    lines += wrapped(subject(finding, snapshot) + finding.summary, width, 3)
+    lines += wrapped(lead + subject(finding, snapshot) + finding.summary, width, 3)
     if finding.file and (with_fix or finding.file not in finding.summary):
         lines += wrapped(f"File: {finding.file}", width, 3)
     if frame := finding.frame:
@@ -43,7 +48,10 @@ def _finding(finding: Finding, when: str, snapshot: Snapshot, width: int, with_f
     if led := led_by(finding, snapshot):
         words, frame = led
         lines += wrapped(f"{words.capitalize()}: {frame.file}:{frame.line} {frame.function}", width, 3)
-    return lines + wrapped(f"Fix: {finding.fix}", width, 3) * with_fix
+    if with_fix:
+        lines += wrapped(f"Fix: {finding.fix}", width, 3)
+        lines += wrapped(finding.evidence and f"Evidence: {finding.evidence}", width, 3)
+    return lines
 
 
 def findings(snapshot: Snapshot, width: int) -> list[Line]:
@@ -71,7 +79,7 @@ def findings(snapshot: Snapshot, width: int) -> list[Line]:
 
 def in_brief(snapshot: Snapshot, width: int, rows: int) -> list[Line]:
     """Those that the verdict leaves out: the other present ones, then the latest of each alarm that has passed."""
-    others = [("now", finding) for finding in snapshot.findings[1:]]
+    others = [("now", finding) for finding in untold(snapshot) if finding is not snapshot.findings[0]]
     told = {finding.code for finding in snapshot.findings}
     for episode in _past(snapshot):
         if episode.finding.state != "healthy" and episode.finding.code not in told:

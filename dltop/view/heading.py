@@ -18,7 +18,7 @@ def _progress(loader: Loader, label: str | None, moving: bool) -> list[Fact]:
             facts.append((f", {units.progress(loader.epoch_progress)}", 6))
         if loader.epoch_left_s is not None and moving:
             facts.append((f", {units.span(loader.epoch_left_s)} left", 5))
-    return [*facts, (f"  step {loader.batches or 0:,}", 2)]
+    return [*facts, (f"  step {loader.batches:,}", 2)] if loader.batches is not None else facts
 
 
 def _about_loader(rank: Rank | None, loader: Loader, moving: bool) -> list[Fact]:

@@ -10,7 +10,19 @@ from dltop.view.keys import KEYS
 from dltop.view.lines import Line, defined, rule
 
 KEY_INDENT = 21
+STATES = (
+    ("STARTING", "it is too early to tell"),
+    ("HEALTHY", "the job takes steps, or does new work between them"),
+    ("SLOW", "it moves, and loses much of its time"),
+    ("LEAK", "memory or open files grow, or are about to run out"),
+    ("STALLED", "an unusual pause with no new work. It may pass, as a slow upload does"),
+    ("HUNG", "there is proof that it cannot go on, or it has been stalled for --hung-after"),
+    ("CRASHED", "it or a worker has died, or has raised an exception that nothing caught"),
+    ("FINISHED", "it has ended well, or was asked to end"),
+    ("GONE", "it has ended, and how was not seen"),
+)
 MARKS = (
+    ("incidents", "on the timeline: ▲ slow or leaking, ▒ stalled, █ hung, × crashed"),
     ("now", "the recent window: 15 s, or 20 batches if that is longer, up to 2 min"),
     ("-", "not measured. It never means zero"),
     ("~", "estimated from stack samples"),
@@ -60,6 +72,7 @@ PANELS = (
     ("Slowest", "the samples that took longest in the whole run, with their files"),
     ("Step", "the training thread's lines outside its loaders. Their shares are of all the time, as in the ledger"),
     ("Idle", "loaders that have given no batch lately. Tab still shows them"),
+    ("Evidence", "what else was measured for the verdict, and its line among the calls around it"),
     ("Also found", "the findings after the first, and alarms that have passed"),
     (
         "histograms",
@@ -82,7 +95,7 @@ def help_page(width: int) -> list[Line]:
     lines: list[Line] = []
     for place, keys in KEYS.items():
         lines += _section(f"Keys {place}", ((key.label, key.meaning) for key in keys), width, KEY_INDENT)
-    lines += _section("Marks", MARKS, width)
+    lines += _section("States", STATES, width) + _section("Marks", MARKS, width)
     parts = ((f"{part.shade} {part.name}", part.meaning) for part in ledger.PARTS)
     lines += _section("The ledger: how the training thread's time divides", parts, width)
     lines += _section("Time", TIME, width) + _section("Panels", PANELS, width)

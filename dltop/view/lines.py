@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from rich.cells import cell_len, set_cell_size
 
@@ -106,6 +107,28 @@ def rule(title: str, width: int, aside: str = "") -> Line:
 def wrapped(text: str, width: int, indent: int = 1, style: str = "") -> list[Line]:
     rows = textwrap.wrap(printable(text), max(10, width - indent), break_on_hyphens=False)
     return [[(" " * indent + row, style)] for row in rows]
+
+
+def beside(label: Span, spans: Line, width: int, indent: int) -> list[Line]:
+    """Text that begins after a label, and goes on below it."""
+    spans = [(printable(text), style) for text, style in spans]
+    text, styles = "".join(text for text, _ in spans), [style for text, style in spans for _ in text]
+    rows = textwrap.wrap(
+        text,
+        max(width, len(label[0]) + 10),
+        initial_indent=" " * (len(label[0]) + 1),
+        subsequent_indent=" " * indent,
+        break_on_hyphens=False,
+    )
+    lines: list[Line] = []
+    end = 0
+    for row in map(str.strip, rows or [""]):
+        start = text.index(row, end)
+        end = start + len(row)
+        runs = groupby(range(start, end), styles.__getitem__)
+        margin = [(" " * indent, "")] if lines else [label, (" ", "")]
+        lines.append([*margin, *(("".join(text[at] for at in run), style) for style, run in runs)])
+    return lines
 
 
 def defined(name: str, text: str, width: int, indent: int) -> list[Line]:

@@ -39,7 +39,7 @@ def _frame(frame: Frame, style: str, variables: Sequence[str], width: int) -> li
     return [[(f"   {frame.function}", style), (f"  {where}", "" if style == "bold" else "dim")], *source, *values]
 
 
-def _stack(thread: ThreadStack, everything: bool, width: int) -> list[Line]:
+def stack_lines(thread: ThreadStack, everything: bool, width: int) -> list[Line]:
     stack, variables = thread.frames, dict(enumerate(thread.variables))
     own, depth = frames.users_frame(stack), 0
     lines: list[Line] = []
@@ -108,7 +108,7 @@ def stacks(dumps: Sequence[ProcessDump], width: int, everything: bool = False) -
                     *([(" at ", "dim"), (units.place(own), "bad" if first.stalled else "bold")] if own else []),
                 ]
             )
-            lines += _stack(thread, everything, width)
+            lines += stack_lines(thread, everything, width)
         if hidden := sum(bool(thread.frames) for thread in first.threads) - len(threads):
             lines.append([(f" … and {units.plural(hidden, 'thread')} with none of your code", "dim")])
     return lines or [[(" There are no stacks to show.", "dim")]]

@@ -20,7 +20,7 @@ WORTH_A_STRIP_S = 180.0  # the screen's other plots cover this much
 SCALE_WIDTH = 10
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 TICKS_S = (5, 10, 15, 30, *(n * MINUTE for n in (1, 2, 5, 10, 15, 30)), *(n * HOUR for n in (1, 2, 3, 6, 12)), DAY)
-MARKS = {"slow": "▲", "leak": "▲", "stalled": "█", "hung": "█", "crashed": "×"}
+MARKS = {"slow": "▲", "leak": "▲", "stalled": "▒", "hung": "█", "crashed": "×"}
 
 
 class Window(NamedTuple):

@@ -14,7 +14,7 @@ from dltop.view.table import Column, text_or_dash
 def title_of(trials: Sequence[Trial]) -> str:
     counts = (
         (sum(trial.state == state for trial in trials), word)
-        for state, word in (("crashed", "failed"), ("running", "running"))
+        for state, word in (("crashed", "failed"), ("running", "running"), ("gone", "gone"))
     )
     return ", ".join([units.plural(len(trials), "run"), *(f"{count} {word}" for count, word in counts if count)])
 

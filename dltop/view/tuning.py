@@ -5,6 +5,7 @@ from __future__ import annotations
 from dltop.snapshot import units
 from dltop.tune.bench_results import BenchReport, Result
 from dltop.tune.predictor import Prediction
+from dltop.tune.remarks import nothing_helps
 from dltop.tune.what_if import Tuning, arguments
 from dltop.view import fetching, plots, table
 from dltop.view.lines import Line, rule, wrapped
@@ -28,9 +29,11 @@ def _rows(tuning: Tuning) -> list[Prediction]:
 
 
 def tuning_page(tuning: Tuning, width: int) -> list[Line]:
+    if nothing_helps(tuning.current, tuning.recommended, tuning.gain):
+        return wrapped(tuning.verdict, width)
     rows = _rows(tuning)
     fastest = max(row.batches_per_s for row in rows)
-    marks = {tuning.current: "now", tuning.recommended: "keep" if tuning.recommended == tuning.current else "best"}
+    marks = {tuning.current: "now", tuning.recommended: "best"}
     bar_width = max(4, min(40, width - 66))
     columns = (
         Column("WORKERS", 7, lambda p: p.num_workers, str, ""),

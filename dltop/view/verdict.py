@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from dltop.diagnose import deadlocks, incidents, progress
+from dltop.diagnose import brevity, deadlocks, incidents, progress
 from dltop.snapshot import frames, units
 from dltop.snapshot.schema import HALTED, Finding, Frame, Rank, Snapshot
 from dltop.view import hosts
-from dltop.view.lines import STATE_STYLES, Line, clipped, wrapped
+from dltop.view.lines import STATE_STYLES, Line, Span, beside, wrapped
 
+MOST_LINES, INDENT, LONGEST_PLACE = 3, 3, 60
 LONG_OUTSIDE_S = 10.0
 # A finding whose age is within these is dated by the time of day.
 DATED_FROM_S, DATED_UNTIL_S = 600.0, 12 * 3600.0
 # Rules take up to this long to find what was already there when dltop attached.
 FIRST_JUDGED_S = 60.0
 WARNING = " WARNING "
+OVER = ("finished", "gone")
 DOING = {
     "code": "is running Python code that keeps changing",
     "io": "is reading or writing files",
@@ -25,6 +29,15 @@ DOING = {
     "collectives": "is completing collectives",
     "prompt": "is at a prompt",
 }
+
+
+class Verdict(NamedTuple):
+    summary: str
+    fix: str = ""
+    finding: Finding | None = None  # the one that those two are from
+    lead: str = ""  # how the job is, where the finding does not say that
+    place: str | None = None
+    note: str = ""
 
 
 def subject(finding: Finding, snapshot: Snapshot) -> str:
@@ -72,27 +85,67 @@ def _is_of_copies(snapshot: Snapshot) -> bool:
     return not unheard and any(rank.status == "lost" for rank in snapshot.ranks)
 
 
-def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
-    """The verdict's two sentences: what is happening, and what to do about it."""
-    top = next((finding for finding in snapshot.findings if not finding.warning), None)
-    if top and top.state != "healthy" and snapshot.state != "gone":
-        place = f"{place_of(top, snapshot)}. " if top.frame else ""
-        return summary_of(top, snapshot), place + top.fix
+def told(snapshot: Snapshot) -> Finding | None:
+    """The finding whose summary and fix the verdict gives."""
+    return next((f for f in snapshot.findings if not f.warning and f.state != "finished"), None)
+
+
+def untold(snapshot: Snapshot) -> list[Finding]:
+    top = told(snapshot)
+    return [f for f in snapshot.findings if f is not top and f.state != "finished"]
+
+
+def _verdict(snapshot: Snapshot, rank: Rank | None) -> Verdict:
+    top = told(snapshot)
     rank = rank or max(snapshot.ranks, key=lambda rank: rank.wait_fraction or 0, default=None)
-    if rank is None:
-        return "waiting for the first snapshot", ""
-    advice = f"Advice: {top.summary}. {top.fix}" if top else " ".join(rank.notes[:1])
+    if top is None:
+        if rank is None:
+            return Verdict("waiting for the first snapshot")
+        # How it ended may have a finding of its own.
+        ending = [finding.fix for finding in snapshot.findings if finding.state == "finished"]
+        notes = ending or (() if snapshot.state == "finished" and rank.hooked else rank.notes)
+        return Verdict(_outcome(snapshot, rank), " ".join(notes[:1]))
+    said = Verdict(summary_of(top, snapshot), top.fix, top, place=place_of(top, snapshot))
+    if rank is None or (top.state != "healthy" and snapshot.state not in OVER):
+        return said._replace(note=_what_comes_next(snapshot))
+    word = "Before that" if snapshot.state in OVER else "Advice"
+    return said._replace(lead=_outcome(snapshot, rank), summary=f"{word}: {said.summary}")
+
+
+def _what_comes_next(snapshot: Snapshot) -> str:
+    if snapshot.state in HALTED and any(rank.terminated for rank in snapshot.ranks) and snapshot.ended:
+        return "SIGTERM then ended the job."
+    due = snapshot.state == "stalled" and not snapshot.ended and snapshot.hung_after_s < DATED_UNTIL_S
+    return f"It counts as hung at {units.timer(snapshot.hung_after_s)}." if due else ""
+
+
+def _joined(*sentences: str | None) -> str:
+    *first, last = [each for each in sentences if each] or [""]
+    return " ".join([*(each if each.endswith(".") else f"{each}." for each in first), last])
+
+
+def _paragraphs(said: Verdict) -> tuple[str, str]:
+    advice = _joined(said.place, said.fix, said.note)
+    return (said.lead, _joined(said.summary, advice)) if said.lead else (said.summary, advice)
+
+
+def sentences(snapshot: Snapshot, rank: Rank | None) -> tuple[str, str]:
+    """The verdict's two parts: what is happening, and what to do about it."""
+    return _paragraphs(_verdict(snapshot, rank))
+
+
+def _outcome(snapshot: Snapshot, rank: Rank) -> str:
     if snapshot.state == "gone":
-        return _gone(snapshot, rank), advice
+        return _gone(snapshot, rank)
     if snapshot.state == "finished":
-        return _finished(rank) + _incidents_cost(snapshot), "" if rank.hooked else advice
+        return _finished(snapshot, rank) + _incidents_cost(snapshot)
     if snapshot.state == "starting" and rank.status == "lost":
         copied = f"the job still ran on {rank.host} when its run file was last copied"
-        return copied if _is_of_copies(snapshot) else "no host is answering, so nothing here is current", advice
+        return copied if _is_of_copies(snapshot) else "no host is answering, so nothing here is current"
     usual = (_starting if snapshot.state == "starting" else _healthy)(rank)
     if pause := _pause(snapshot, rank):
-        return pause if snapshot.state == "healthy" else f"{usual}; {pause}", advice
-    return usual, advice
+        return pause if snapshot.state == "healthy" else f"{usual}; {pause}"
+    return usual
 
 
 def _pause(snapshot: Snapshot, rank: Rank) -> str | None:
@@ -136,19 +189,20 @@ def _gone(snapshot: Snapshot, rank: Rank) -> str:
     stalls = [past for past in snapshot.earlier if past.finding.state in HALTED]
     if stalls and incidents.reaches_the_end(rank, stalls[-1].last_at):
         return f"the job has ended, and how is not known; at the last, {stalls[-1].finding.summary}"
-    return "the job has ended, and how is not known" + f", after {units.plural(rank.batches, 'batch')}" * bool(
-        rank.batches
-    )
+    after = f" after {units.plural(rank.batches, 'batch')}" * bool(rank.batches)
+    return f"the job has ended{after}, and how is not known"
 
 
-def _finished(rank: Rank) -> str:
-    loader, ended = rank.chief_loader, "was stopped by Ctrl-C" if rank.interrupted else None
+def _finished(snapshot: Snapshot, rank: Rank) -> str:
+    terminated = any(finding.code == "job-terminated" for finding in snapshot.findings)
+    ended = "was ended by SIGTERM" if terminated else "was stopped by Ctrl-C" if rank.interrupted else None
+    loader = rank.chief_loader
     if loader is None or loader.estimated:
         return f"the job {ended or 'has ended'}"
     waited = rank.run_ledger.input if rank.run_ledger else loader.run.wait_fraction
     awaited = "input" if rank.run_ledger or len(rank.loaders) == 1 else loader.name
     return (
-        f"the job {ended or 'ended'} after {units.plural(loader.batches or 0, 'batch')}; "
+        f"the job {ended or 'ended'} after {units.plural(loader.batches, 'batch')}; "
         f"the loop waited for {awaited} {units.percent(waited)} of the run"
     )
 
@@ -194,41 +248,30 @@ def _healthy(rank: Rank) -> str:
 
 def _age(snapshot: Snapshot) -> str:
     """How long the first finding has held. One that was there on attaching may be older, so it gets no date."""
-    top = next((finding for finding in snapshot.findings if not finding.warning), None)
-    if top is None:
+    top = told(snapshot)
+    if top is None or snapshot.state in OVER:
         return ""
     for_s = top.for_s
     if not for_s and top.state != "healthy":
         seen_s = next((snapshot.time - e.first_at for e in snapshot.earlier if e.finding == top), 0)
         watched_s = max((rank.observed_s for rank in snapshot.ranks), default=0)
         for_s = seen_s if seen_s >= FIRST_JUDGED_S and abs(watched_s - seen_s) > FIRST_JUDGED_S else None
-    if for_s and DATED_FROM_S <= for_s < DATED_UNTIL_S:
+    if not for_s:
+        return ""
+    if snapshot.state != "stalled" and DATED_FROM_S <= for_s < DATED_UNTIL_S:
         return f" since {units.time_of_day(snapshot.time - for_s)}"
-    return f" {units.seconds(for_s)}" if for_s else ""
+    return f" for {units.timer(for_s) if snapshot.state in HALTED and for_s < DATED_UNTIL_S else units.span(for_s)}"
 
 
 def verdict(snapshot: Snapshot, rank: Rank | None, width: int, most_lines: int | None) -> list[Line]:
+    """With no `most_lines`, nothing is left out, and the evidence follows."""
     copied = snapshot.state == "starting" and _is_of_copies(snapshot)
     label = f" {'RUNNING' if copied else snapshot.state.upper()}{_age(snapshot)} "
-    summary, fix = sentences(snapshot, rank)
-    if more := sum(finding.state != "healthy" for finding in snapshot.findings[1:]):
-        summary += f" (+{more} more)"
-    indent = len(label) + 1
-    said, advised = wrapped(summary, width, indent), wrapped(fix, width, indent)
-    if most_lines is not None and len(said) + len(advised) > most_lines:
-        kept = max(1, most_lines - max(1, min(len(advised), most_lines // 2)))
-        said = _cut(said, kept, width)
-        advised = _cut(wrapped(fix, width), most_lines - len(said), width)
-    first = said[0][0][0][indent:] if said else ""
-    style = f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"
-    rest: list[Line] = [[(text, "bold") for text, _ in line] for line in said[1:]]
-    return [
-        [(label, style), (" " + first, "bold")],
-        *rest,
-        *advised,
-        *_warnings(snapshot, width, most_lines),
-        *hosts.unheard(snapshot, width),
-    ]
+    said = _verdict(snapshot, rank)
+    if more := sum(finding.state != "healthy" for finding in untold(snapshot)):
+        said = said._replace(note=_joined(said.note, f"(+{more} more)"))
+    lines = _fitted((label, f"{STATE_STYLES.get(snapshot.state, 'bold')} reverse"), said, width, most_lines)
+    return [*lines, *_warnings(snapshot, width, most_lines), *hosts.unheard(snapshot, width)]
 
 
 def _warnings(snapshot: Snapshot, width: int, most_lines: int | None) -> list[Line]:
@@ -236,13 +279,40 @@ def _warnings(snapshot: Snapshot, width: int, most_lines: int | None) -> list[Li
     found, lines = [finding for finding in snapshot.findings if finding.warning], list[Line]()
     for finding in found[: 1 if most_lines else None]:
         more = f" (+{len(found) - 1} more)" * bool(most_lines and found[1:])
-        said = wrapped(f"{finding.code}{more}: {summary_of(finding, snapshot)}. {finding.fix}", width, len(WARNING) + 1)
-        said = _cut(said, most_lines if snapshot.findings[0].warning else 2, width) if most_lines else said
-        lines += [[(WARNING, "warn reverse"), (said[0][0][0][len(WARNING) :], "")], *said[1:]]
+        said = Verdict(f"{finding.code}{more}: {summary_of(finding, snapshot)}", finding.fix, finding)
+        if most_lines and not snapshot.findings[0].warning:
+            said, most_lines = said._replace(fix=""), most_lines - 1
+        else:
+            said = said._replace(place=place_of(finding, snapshot))
+        lines += _fitted((WARNING, "warn reverse"), said, width, most_lines)
     return lines
 
 
-def _cut(lines: list[Line], count: int, width: int) -> list[Line]:
-    if len(lines) <= count or count < 1:
-        return lines[: max(0, count)]
-    return [*lines[: count - 1], [(clipped(f"{lines[count - 1][0][0]} {lines[count][0][0].strip()} ", width), "")]]
+def _fitted(label: Span, said: Verdict, width: int, most_lines: int | None) -> list[Line]:
+    if most_lines is None:
+        lines = _laid_out(label, said, width, MOST_LINES)
+        return lines + wrapped(said.finding.evidence if said.finding else "", width, INDENT, "dim")
+    for version in _ever_shorter(said):
+        if len(lines := _laid_out(label, version, width, most_lines)) <= most_lines:
+            break
+    return lines[:most_lines]
+
+
+def _ever_shorter(said: Verdict) -> Iterator[Verdict]:
+    file, frame = (said.finding.file, said.finding.frame) if said.finding else (None, None)
+    for summary, fix in brevity.tidied(said.summary, said.fix, file):
+        yield said._replace(summary=summary, fix=fix)
+    place = brevity.middle_cut(units.place(frame), LONGEST_PLACE) if frame and said.place else None
+    lead = brevity.middle_cut(said.lead.partition("; ")[0], LONGEST_PLACE)
+    for summary, fix in brevity.ever_shorter(said.summary, said.fix, file):
+        yield said._replace(summary=summary, fix=fix, place=place, lead=lead)
+
+
+def _laid_out(label: Span, said: Verdict, width: int, most_lines: int) -> list[Line]:
+    """The second part starts a line of its own, if there is room for that."""
+    first, second = _paragraphs(said)
+    lines = beside(label, [(first, "bold")], width, INDENT) + wrapped(second, width, INDENT)
+    if len(lines) > most_lines and second:
+        run_on = beside(label, [(first.removesuffix(".") + ". ", "bold"), (second, "")], width, 1)
+        return run_on if len(run_on) < len(lines) else lines
+    return lines

@@ -52,7 +52,7 @@ def test_a_restart_without_workers_needs_both_cures():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_persistent_workers_alone_are_no_cure_for_a_new_loader_each_epoch(persistent):
     renewed = starved(restarts=Restarts(9, 2, 3, 0.9, new_loaders=True), settings={"persistent_workers": persistent})
-    assert first(renewed).fix.startswith("Each epoch has a new DataLoader")
+    assert first(renewed).fix.startswith("Make one DataLoader for all epochs")
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,11 @@ def test_workers_are_kept_within_the_shards_unless_more_of_them_get_data(shards,
     assert words in first(starved(settings={**STREAM, "shards": shards})).fix
 
 
-def test_a_wait_that_may_be_shared_gets_a_range_and_a_check():
-    fix = first(starved(advice=Advice(8, 2, True, False, 24, 2.4, 1.0, 2.4, "shared limit"))).fix
-    assert "1.0 to 2.4 times as fast" in fix and "check that a fetch stays near 100 ms" in fix
+@pytest.mark.parametrize(("least", "promise"), [(1.0, "up to 2.4"), (1.6, "at least 1.6")])
+def test_a_wait_that_may_be_shared_gets_a_check_and_has_its_range_in_the_evidence(least, promise):
+    finding = first(starved(advice=Advice(8, 2, True, False, 24, 2.4, least, 2.4, "shared limit")))
+    assert f"predicted {promise} times as fast. Then check that a fetch stays near 100 ms." in finding.fix
+    assert f"{least} to 2.4 times as fast" in finding.evidence
 
 
 def test_workers_are_not_advised_where_the_replay_finds_no_gain():
@@ -75,13 +77,15 @@ def test_workers_are_not_advised_where_the_replay_finds_no_gain():
 def test_a_busy_host_has_its_processes_named_and_tune_counts_on_no_more_cores():
     crowded = rank(starved(BURNING), cpu=CROWDED)
     finding = judged(crowded).findings[0]
-    assert finding.code == "cpu-saturated" and "14.9 cores: python sweep.py (PID 77, 1,400%)" in finding.summary
+    assert finding.code == "cpu-saturated" and "14.9 cores: python sweep.py (PID 77, 1,400%)" in finding.evidence
+    assert "take 14.9 cores" in finding.summary and "PID" not in finding.summary + finding.fix
     space = room.of(crowded, crowded.loaders[0], [crowded])
     assert space.full and space.cores == pytest.approx(1.1)
 
 
 def test_the_jobs_other_ranks_are_not_rivals():
-    assert "other processes" not in first(starved(BURNING), cpu={**CROWDED, "taken": 0.1}, world_size=8).fix
+    finding = first(starved(BURNING), cpu={**CROWDED, "taken": 0.1}, world_size=8)
+    assert "other processes" not in (finding.summary + finding.evidence).lower()
 
 
 def test_a_small_batch_that_queues_for_a_core_is_no_slow_hand_off():

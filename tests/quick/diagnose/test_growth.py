@@ -141,7 +141,7 @@ def test_growth_that_stops_with_the_epoch_is_a_leak_only_if_memory_runs_out_firs
 def test_a_job_that_was_killed_as_it_grew_is_told_so():
     grown = {"rss_bytes": 60 * GIB, "rss_trend": Trend(9 * MIB, 900 * MIB, 100, True)}
     (finding,) = judged(rank(main=grown, status="died", ending=Failure("died", 0, exit_code=-9))).findings
-    assert "its RSS had grown to 60 GiB, lately by 9.0 MiB/s" in finding.summary
+    assert "it had grown to 60 GiB, lately by 9.0 MiB/s" in finding.summary
 
 
 def holding(kind, limit=1024, **facts):

@@ -22,4 +22,4 @@ def test_more_workers_are_promised_to_help_only_if_they_need_no_core(cpu_fractio
     loader = starved(fetch_cpu_fraction=cpu_fraction, each={"runnable_fraction": cpu_fraction})
     (finding,) = judged(rank(loader, cpu=UNMEASURED)).findings
     assert finding.code == "too-few-workers" and "num_workers" in finding.fix
-    assert ("only if other processes leave cores free" in finding.fix) == hedged
+    assert ("That needs idle cores" in finding.fix) == hedged

@@ -276,7 +276,7 @@ def test_names_that_are_compared_or_looked_up_stay():
 
 @pytest.mark.parametrize("code", DIAGNOSED)
 def test_a_verdict_reads_the_same_from_a_recording_or_a_host(code):
-    snapshot = diagnose(Snapshot(ranks=tuple(DIAGNOSED[code])))
+    snapshot = diagnose(Snapshot(ranks=tuple(DIAGNOSED[code]), ended=not any(r.running for r in DIAGNOSED[code])))
     assert snapshot.findings and masked(snapshot) == snapshot
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from explained import explained_rank, slow_step, slow_transform, training
-from screens import drive, hung, several_ranks
+from screens import drive, hung, several_ranks, stalled
 from snapshots import Scripted, judged, rank, starved
 
 from dltop.diagnose.history import remember
@@ -36,7 +36,7 @@ def test_screens_are_as_in_the_golden_files(size):
     feed, drawn = Scripted(judged()), {}
 
     async def steps(screen):
-        for name, snapshot in (("healthy", judged()), ("slow", slow), ("hung", stuck)):
+        for name, snapshot in (("healthy", judged()), ("slow", slow), ("stalled", stalled()), ("hung", stuck)):
             feed.current = snapshot
             await screen.shows(name.upper())
             drawn[name] = screen.text

@@ -15,6 +15,7 @@ from snapshots import judged, loader, rank, starved
 
 from dltop.cli import values
 from dltop.diagnose.verdict import diagnose
+from dltop.feed.base import Patience
 from dltop.feed.remote import RemoteFeed
 from dltop.feed.transports import Transport, over_ssh
 from dltop.record.codec import decode
@@ -67,7 +68,7 @@ def test_the_bad_rank_is_on_top_and_only_what_is_looked_at_comes_in_full(tmp_pat
         await screen.shows("Workers")
         assert in_full() == [0, 17]
 
-    with closing(RemoteFeed(over_ssh([(name, None) for name in names], None), None, summaries=True)) as feed:
+    with closing(RemoteFeed(over_ssh([(name, None) for name in names], None), Patience(), summaries=True)) as feed:
         drive(feed, steps)
 
 

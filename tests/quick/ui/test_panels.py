@@ -83,7 +83,7 @@ def test_stages_get_no_time_from_finished_batches_while_a_fetch_is_stalled():
 
 def test_a_tall_screen_gives_its_rows_to_stages_and_files_and_few_to_histograms():
     text = page(slow_transform(), 160, 49)
-    assert len(text[text.index("─ Loop wait") :].splitlines()) <= 7
+    assert len(text[text.index("─ Loop wait") : text.index("─ Evidence")].splitlines()) <= 7
     assert re.search(r"71% .* 71 ms  ElasticTransform \(torchvision\) +from data.py:41 __getitem__", text)
     assert "/datasets/imagenet/train/n01443/img_0123.jpg" in text and "backward (torch)" in text
 
@@ -141,7 +141,7 @@ def test_a_finding_is_dated_only_if_its_start_was_seen():
         earlier = (PastFinding(snapshot.time - 300, snapshot.time, snapshot.findings[0]),)
         return page(snapshot._replace(earlier=earlier)).splitlines()[1].split("  ")[0]
 
-    assert (label(3000), label(310)) == (" SLOW 5 min", " SLOW")
+    assert (label(3000), label(310)) == (" SLOW for 5 min", " SLOW")
 
 
 def test_the_verdict_names_the_file_once():
@@ -196,7 +196,7 @@ def test_hot_lines_ask_for_ptrace_only_where_they_need_it():
 
 def test_an_old_snapshot_has_no_empty_panel():
     text = page(hung(), 160, 49)
-    assert re.findall(r"^─ (\w+)", text, re.MULTILINE) == ["Time", "Workers", "Loop"] and "None" not in text
+    assert re.findall(r"^─ (\w+)", text, re.MULTILINE) == ["Time", "Workers", "Loop", "Evidence"] and "None" not in text
 
 
 def test_a_librarys_frame_has_its_package():
