@@ -56,7 +56,7 @@ def test_a_stream_gets_no_more_workers_than_shards_and_a_range(curable):
     with watching(curable("few_shards").pid) as feed:
         fix = promised(feed).fix
         tuning = feed.tune(feed.latest.ranks[0], None, workers=(4, 8))
-    assert "num_workers=4" in fix and "predicted 1.0 to " in fix and "check that a fetch stays" in fix
+    assert "num_workers=4" in fix and "predicted up to " in fix and "check that a fetch stays" in fix
     assert tuning.recommended.num_workers == 4 and not any(p.fits for p in tuning.predictions if p.num_workers > 4)
 
 
