@@ -145,7 +145,9 @@ def cpu_restricted(rank: Rank, loader: Loader) -> Evidence | None:
             f"in {units.percent(cpu.throttled_fraction)} of its periods."
         )
         return slow(rank, loader, because, fix, more=more)
-    idle_elsewhere = (cpu.idle_on_machine or 0) - (cpu.free or 0)
+    if cpu.idle_on_machine is None or cpu.free is None:
+        return None
+    idle_elsewhere = cpu.idle_on_machine - cpu.free
     if cpu.allowed < cpu.machine and idle_elsewhere >= IDLE_ELSEWHERE_CORES:
         because = f"affinity keeps loading on {cpu.allowed} of {cpu.machine} cores"
         fix = "Widen it: taskset, SLURM's --cpus-per-task, or os.sched_setaffinity."

@@ -33,4 +33,4 @@ def only_sends(loader: Loader) -> bool:
 
 
 def _least(wall_ms: float | None, cpu_ms: float | None) -> float:
-    return min(wall_ms or 0, cpu_ms) if cpu_ms is not None else wall_ms or 0
+    return min((ms for ms in (wall_ms, cpu_ms) if ms is not None), default=0.0)

@@ -43,10 +43,10 @@ def copy_on_read(rank: Rank, loader: Loader) -> Evidence | None:
         return None
     rate = sum(worker.copy_trend.per_s for worker in workers if worker.copy_trend)
     shared = sum(worker.inherited_bytes or 0 for worker in workers)
-    room = (rank.memory.limit_bytes or 0) - (rank.memory.used_bytes or 0)
+    limit, used = rank.memory.limit_bytes, rank.memory.used_bytes
     # Copying ends when nothing is shared any more, which may be well short of the limit.
     fits = f"; up to {units.size(shared)} more can be copied, which fits" * bool(shared)
-    outlook = growth.time_left(rank, rate) if shared >= room else fits
+    outlook = fits if limit and used is not None and shared < limit - used else growth.time_left(rank, rate)
     summary = f"the memory of {_subject(workers)} grows by {units.size(rate)}/s from copied pages{outlook}"
     more = "Reading Python objects after a fork copies their pages. That shows under PRIVATE, and not in RSS."
     return Evidence(summary, "Keep the dataset's lists and dicts in NumPy or Arrow arrays.", more=more)
@@ -166,9 +166,9 @@ def batches_retained(rank: Rank) -> Evidence | None:
                 f"its {memory.descriptor_limit:,} descriptors run out",
             )
         )
-    if memory.shm_total_bytes and size:
+    if memory.shm_total_bytes and memory.shm_used_bytes is not None and size:
         ends.append(
-            ((memory.shm_total_bytes - (memory.shm_used_bytes or 0)) / (trend.per_s * size / count), "/dev/shm is full")
+            ((memory.shm_total_bytes - memory.shm_used_bytes) / (trend.per_s * size / count), "/dev/shm is full")
         )
     if ends:
         left_s, event = min(ends)

@@ -71,7 +71,7 @@ class Resources:
         throttled = throttled_periods / periods if periods and throttled_periods is not None else None
         used = None if main.cores is None else sum(vitals.cores or 0 for vitals in (main, *workers))
         free = sum(idle.get(core, 0) for core in allowed) if idle and allowed else None
-        unexplained = 0.0 if free is None else len(allowed) - free - (used or 0)
+        unexplained = 0.0 if free is None or used is None else len(allowed) - free - used
         counted = self._host.young or unexplained >= max(UNEXPLAINED_CORES, UNEXPLAINED_SHARE * len(allowed))
         taken, others = self._host.rivals.on(allowed, self._probes.discovery, now) if counted else (None, ())
         cpu = cores.cpu_of(allowed, idle, used, limit, throttled)
