@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from dltop.cli.main import main
 
-RELEASE = "5796e6c"
+RELEASES = {1: "5796e6c", 2: "d95e71b"}  # by the format of their run files
 
 # A shell starts a background command with Ctrl-C ignored, and the jobs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,12 +42,12 @@ def command(capsys):
     return call
 
 
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The folder of the dltop that wrote format 1, from the repository's history."""
-    folder = tmp_path_factory.mktemp("released")
-    if run(["git", "archive", "-o", folder / "tar", RELEASE, "dltop"], cwd=ROOT, status=None).returncode:
-        pytest.skip(f"needs a clone that has commit {RELEASE}")
+@pytest.fixture(scope="session", params=RELEASES, ids="format {}".format)
+def released(request, tmp_path_factory):
+    """The folder of a released dltop, from the repository's history."""
+    folder, commit = tmp_path_factory.mktemp("released"), RELEASES[request.param]
+    if run(["git", "archive", "-o", folder / "tar", commit, "dltop"], cwd=ROOT, status=None).returncode:
+        pytest.skip(f"needs a clone that has commit {commit}")
     run(["tar", "-xf", "tar"], cwd=folder)
     return folder
 

@@ -90,7 +90,7 @@ def worker_error(rank: Rank, loader: Loader) -> Evidence | None:
 
 
 def errors_skipped(rank: Rank, loader: Loader) -> Evidence | None:
-    error, count = loader.failure, loader.errors
+    error, count = loader.failure, 1 if loader.errors is None else loader.errors  # a stored file may have no count
     if error is None or not count or error.kind in ("exit", "hook"):
         return None
     # The latest may be the one that ends the job.
@@ -98,7 +98,8 @@ def errors_skipped(rank: Rank, loader: Loader) -> Evidence | None:
         return None
     latest = _of_death(rank, error) if error.kind == "died" else _of_error(loader, error)
     share = "" if loader.batches is None else f" ({caught / (caught + loader.batches):.1%} of batches)"
-    summary = f"the loop skipped {units.plural(caught, 'error')}{share}; last, {latest.summary}"
+    skipped = "at least 1 error" if loader.errors is None else units.plural(caught, "error") + share
+    summary = f"the loop skipped {skipped}; last, {latest.summary}"
     return latest._replace(summary=summary, fix="Repair such samples: each costs a whole batch.")
 
 
@@ -154,8 +155,8 @@ def job_died(rank: Rank) -> Evidence | None:
         summary = f"the training process {cause}{where}{_lasting(rank.main)}{evidence}"
         return Evidence(summary, fix, loader=loader, frame=rank.main.frame)
     worker = max(busy, key=lambda worker: (worker.id == loader.queue.owed_by, worker.for_s or 0))
-    subject = "while fetching" if worker is loader.inline else f"while waiting for worker {worker.id}"
-    summary = f"the training process {cause} {subject}{doing(worker)}{_lasting(worker)}{evidence}"
+    subject = "it" if worker is loader.inline else f"it waited for worker {worker.id}, which"
+    summary = f"the training process {cause} while {subject} was at work{doing(worker)}{_lasting(worker)}{evidence}"
     return Evidence(summary, fix, worker.id, worker.sample, worker.frame, loader=loader, file=worker.file)
 
 

@@ -26,6 +26,15 @@ def _identity(finding: Finding) -> tuple[object, ...]:
     )
 
 
+def _age_s(finding: Finding, snapshot: Snapshot) -> float:
+    """The hook keeps the time of each loader's last failure, even if nobody watched."""
+    own = (rank for rank in snapshot.ranks if (rank.host, rank.pid) == (finding.host, finding.pid))
+    failure = next((x.failure for rank in own for x in rank.loaders if x.name == finding.loader), None)
+    if failure and finding.code in ("worker-died", "worker-error", "errors-skipped"):
+        return failure.ago_s
+    return finding.for_s or 0
+
+
 def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[PastFinding, ...]:
     """The episodes so far, oldest first."""
     episodes = list(earlier)
@@ -35,7 +44,7 @@ def remember(earlier: tuple[PastFinding, ...], snapshot: Snapshot) -> tuple[Past
                 episodes[position] = PastFinding(episode.first_at, snapshot.time, finding)
                 break
         else:
-            episodes.append(PastFinding(snapshot.time - (finding.for_s or 0), snapshot.time, finding))
+            episodes.append(PastFinding(snapshot.time - _age_s(finding, snapshot), snapshot.time, finding))
     # `input-wait` is shown until the cause is known. Once it is, that episode says nothing more.
     explained = {(f.host, f.rank) for f in snapshot.findings if f.code != "input-wait" and f.state != "healthy"}
     return tuple(

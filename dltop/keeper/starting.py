@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import posix  # where `os` has been patched, as by gevent, its calls wait on the job's event loop
 import signal
 import sys
 from contextlib import closing, suppress
@@ -32,7 +33,7 @@ def start() -> None:
                 return
             shell = spawn(listener.fileno(), os.getpid(), detached=True)
         with suppress(ChildProcessError):  # the job ignores SIGCHLD
-            os.waitpid(shell, 0)
+            posix.waitpid(shell, 0)
     except OSError as error:  # at a limit of processes or descriptors
         log(f"no keeper: {error}")
 
@@ -44,7 +45,7 @@ def spawn(listener: int, served: int, detached: bool = False) -> int:
     command = ["sh", "-c", script, "sh", sys.executable, "-S", SCRIPT, str(parent), str(served)]
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     given = [(os.POSIX_SPAWN_DUP2, listener, 0)]
-    return os.posix_spawn("/bin/sh", command, environment, file_actions=given)
+    return posix.posix_spawn("/bin/sh", command, environment, file_actions=given)
 
 
 def adopts_orphans() -> bool:
@@ -72,7 +73,7 @@ def _start_below_a_copy(listener: int) -> None:
                 os.setsid()
                 keeper = spawn(listener, served)
                 procfs.close_descriptors()
-                os.waitpid(keeper, 0)
+                posix.waitpid(keeper, 0)
             finally:
                 os._exit(0)
     finally:

@@ -13,6 +13,7 @@ from dltop.collect.jobs.discovery import job_file_of, run_file_of
 from dltop.collect.jobs.runs import FRESH_HEARTBEAT_S, Run
 from dltop.errors import DltopError
 from dltop.probes import procfs
+from dltop.probes.process import has_torch
 from dltop.record import clock, copies, folder
 from dltop.record.reader import RunFileError, RunReader
 
@@ -120,7 +121,9 @@ def _of_pid(pid: int, runs: Sequence[Run]) -> list[Run]:
     running = stat is not None and not stat.ended
     if stat:  # only a worker's run is neither its own nor below it
         others = (run for run in runs if not running and pid not in (run.pid, *run.about.ancestors))
-        runs = [*(run for run in runs if run.is_of(stat) or run.is_below(stat)), *others]
+        its_own = [*(run for run in runs if run.is_of(stat) or run.is_below(stat)), *others]
+        is_a_stranger = running and not its_own and not has_torch(pid)
+        runs = [run for run in runs if run.shares_our_pids and run.pid == pid] if is_a_stranger else its_own
 
     def process(run: Run) -> object:
         about, above = run.about, run.about.ancestors.index(pid)

@@ -22,7 +22,7 @@ def test_a_leak_gives_its_rate_and_the_time_left_and_shows_to_a_latecomer(job):
         child = job("leak", under=limited)
         with watching(child.pid) as feed:
             summary = diagnosed(feed, "worker-leak", 90).summary
-        assert "MiB/s; at this rate the cgroup's 3.0 GiB is full in" in summary
+        assert "MiB/s; the cgroup's 3.0 GiB is full in" in summary
         with watching(child.pid) as feed:
             diagnosed(feed, "worker-leak", 15)
         child.stop()

@@ -30,7 +30,7 @@ from harness import (
 from isolation import needs_namespaces
 
 from dltop.errors import DltopError
-from dltop.feed.base import Scope
+from dltop.feed.base import Patience, Scope
 from dltop.feed.remote import RemoteFeed
 from dltop.feed.replay_file import Recording
 from dltop.feed.transports import over_ssh
@@ -123,7 +123,7 @@ def test_one_job_across_two_hosts_and_a_cut_cable(nodes, spawn):
     ]
     for child in launchers:
         child.line("READY")
-    with closing(RemoteFeed(over_ssh([(address, None) for address in ADDRESSES], None), None)) as feed:
+    with closing(RemoteFeed(over_ssh([(address, None) for address in ADDRESSES], None), Patience())) as feed:
         finding = diagnosed(feed, "rank-straggler", also=["too-few-workers"])
         assert (finding.rank, finding.host) == (1, ADDRESSES[1])
         assert {dump.host for dump in feed.dump(Scope()) if dump.threads} == set(ADDRESSES)
@@ -156,7 +156,7 @@ def test_a_recording_and_metrics_through_ssh(sshd, job, spawn, tmp_path):
 def test_a_slow_rank_is_diagnosed_through_ssh(sshd, spawn):
     sshd()
     child = torchrun(spawn, "slow")
-    with closing(RemoteFeed(over_ssh([("alpha", child.pid), ("beta", child.ranks[0])], None), None)) as feed:
+    with closing(RemoteFeed(over_ssh([("alpha", child.pid), ("beta", child.ranks[0])], None), Patience())) as feed:
         finding = diagnosed(feed, "rank-straggler", also=["too-few-workers"])
         assert (finding.rank, finding.host) == (1, "alpha")
         snapshot = feed.snapshot()
@@ -171,7 +171,7 @@ def test_hosts_merge_and_a_lost_one_is_shown_and_reconnects(sshd, job):
         job(name, env={"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": str(rank)})
         for rank, name in enumerate(["steady", "pipe_hang"])
     ]
-    with closing(RemoteFeed(over_ssh([("alpha", ranks[0].pid), ("beta", ranks[1].pid)], None), None)) as feed:
+    with closing(RemoteFeed(over_ssh([("alpha", ranks[0].pid), ("beta", ranks[1].pid)], None), Patience())) as feed:
         assert diagnosed(feed, "worker-blocked").host == "beta"
         (stalled,) = feed.dump(Scope("stalled"))
         assert (stalled.host, stalled.sample) == ("beta", "77")

@@ -15,6 +15,7 @@ from isolation import needs_root
 
 from dltop.errors import DltopError
 from dltop.feed import link, logout, transports
+from dltop.feed.base import Patience
 from dltop.feed.remote import RemoteFeed
 from dltop.snapshot.schema import Snapshot
 
@@ -117,7 +118,7 @@ def test_one_holder_lasts_as_long_as_the_job_whatever_the_command_does(host, bat
 
 
 def test_a_job_that_starts_while_dltop_is_logged_in_is_covered(host, request):
-    with closing(RemoteFeed([host.transport(f"{ANSWER[:-1]}; exec cat #")], None)):
+    with closing(RemoteFeed([host.transport(f"{ANSWER[:-1]}; exec cat #")], Patience())):
         (holder,) = until(host.holders)
         assert host.outlasts_its_quiet_time(holder)
         request.getfixturevalue("batch_job")

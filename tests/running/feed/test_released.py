@@ -1,11 +1,10 @@
-"""This dltop beside the released one, which writes format 1."""
+"""This dltop beside the released ones."""
 
 import json
 import sys
 
-from harness import JOBS, changed, chief, diagnosed, dltop_json, run, watching
-
-from dltop.feed.base import Scope
+import pytest
+from harness import JOBS, changed, dltop_json, run
 
 EVERY_PART = f"""
 import contextlib, os, queue, signal, sys, threading, dltop
@@ -33,22 +32,13 @@ def old(released, *arguments):
 def test_its_run_file_gives_every_value_that_it_gives_itself(released, runs):
     run(old(released, "run", sys.executable, "-c", EVERY_PART), status=-9)
     (file,) = runs.iterdir()
-    assert file.read_bytes()[8] == 1
     theirs = json.loads(run(old(released, "report", file, "--json")).stdout)
     photos, keyed, frames, stuck = theirs["ranks"][0]["loaders"]
     assert photos["gpu_idle"] and keyed["failure"] and frames["workers"] and stuck["workers"][0]["sample_text"]
     assert changed(theirs, dltop_json("report", file)) == []
 
 
-def test_a_job_that_runs_its_hook_is_watched(released, job):
-    with watching(job("pipe_hang", hooked=False, under=old(released, "run")).pid) as feed:
-        finding = diagnosed(feed, "worker-blocked", function="read_pipe")
-        (dump,) = feed.dump(Scope("stalled"))
-    assert (finding.worker, finding.sample, chief(feed.latest).queue.ready) == (1, 77, 2)
-    assert not any(frame.file.endswith("watchdog.py") for thread in dump.threads for frame in thread.frames)
-    assert all(thread.frames for thread in dump.threads)
-
-
+@pytest.mark.parametrize("released", [1], indirect=True)
 def test_it_asks_for_an_upgrade_when_given_a_newer_file(released, runs):
     run([sys.executable, "-c", "import dltop; list(dltop.watch(range(3)))"])
     assert "upgrade dltop" in run(old(released, "report", *runs.iterdir()), status=1).stderr

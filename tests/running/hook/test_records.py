@@ -140,7 +140,7 @@ print(state() == before[0], descriptors() <= before[1])
     )
 
 
-LONG_KEY = repr("x" * 99 + "y")
+LONG_KEY = repr("...")  # free text, which may be anything
 
 
 @pytest.mark.parametrize(

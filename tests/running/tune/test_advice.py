@@ -87,11 +87,11 @@ def test_waits_that_the_gpu_hides_are_no_reason_for_workers(curable):
 def test_on_a_busy_host_the_verdict_and_tune_name_the_same_rivals(curable, rivals):
     child, pids = curable("all_cores_busy"), [rival.pid for rival in rivals()]
     with watching(child.pid) as feed:
-        summary = diagnosed(feed, "cpu-saturated").summary
+        evidence = diagnosed(feed, "cpu-saturated").evidence
         others = feed.latest.ranks[0].cpu.others
     tuning = dltop_json("tune", "--pid", child.pid)
     assert {other.file for other in others if other.pid in pids} == {"sweep.py"} and "secret" not in str(others)
-    assert "sweep.py (PID" in summary and "sweep.py (PID" in tuning["verdict"]
+    assert "sweep.py (PID" in evidence and "sweep.py (PID" in tuning["caveats"][0]
     assert tuning["recommended"]["num_workers"] <= tuning["current"]["num_workers"]
 
 
