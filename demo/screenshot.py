@@ -1,6 +1,7 @@
 """Saves the screen of a slow job as SVG, for the README: `python demo/screenshot.py PID FILE`.
 
-`python demo/train.py --fault slow-decode --fault-after 20 --workers 1` is such a job.
+`python demo/train.py --fault slow-read --fault-after 20 --workers 1` is such a job. The picture shows its paths, so
+run a copy of the demo from a neutral folder.
 """
 
 import asyncio
@@ -21,7 +22,8 @@ def is_telling(snapshot: Snapshot) -> bool:
     """The job has been slow for a while, and the picture would name none of this machine's other processes."""
     since = min((episode.first_at for episode in snapshot.earlier), default=snapshot.time)
     alone = not any(rank.cpu.others for rank in snapshot.ranks)
-    return snapshot.state == "slow" and snapshot.time - since >= SLOW_FOR_S and alone
+    starved = [finding.code for finding in snapshot.findings[:1]] == ["too-few-workers"]
+    return starved and snapshot.time - since >= SLOW_FOR_S and alone
 
 
 async def capture(pid: int) -> str:
