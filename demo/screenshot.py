@@ -19,9 +19,9 @@ SLOW_FOR_S = 35
 
 
 def is_telling(snapshot: Snapshot) -> bool:
-    """The job has been slow for a while, and the picture would name none of this machine's other processes."""
+    """The job has been slow for a while, and this machine's other processes would not show in the picture."""
     since = min((episode.first_at for episode in snapshot.earlier), default=snapshot.time)
-    alone = not any(rank.cpu.others for rank in snapshot.ranks)
+    alone = not any(rank.cpu.others or (rank.cpu.free or 0) < 1 for rank in snapshot.ranks)
     starved = [finding.code for finding in snapshot.findings[:1]] == ["too-few-workers"]
     return starved and snapshot.time - since >= SLOW_FOR_S and alone
 
