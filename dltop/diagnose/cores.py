@@ -68,7 +68,7 @@ def who_takes(rank: Rank) -> str:
     ]
     if names:
         return sentence(f"{others_take(rank)}: {', '.join(names)}{' and more' * (len(others) > OTHERS_NAMED)}")
-    unseen = " that dltop cannot see, such as another container's" * (rank.cpu.taken is not None)
+    unseen = " that are too brief to see, or in another container" * (rank.cpu.taken is not None)
     return sentence(f"{others_take(rank)}{', in processes' * bool(unseen)}{unseen}")
 
 

@@ -20,11 +20,16 @@ class Standstills:
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
         self._first: tuple[int, int, float] | None = None  # when it began, and the time and CPU time at the first look
+        self._fetching_at = 0
 
     def look(self, work: Work, now: int) -> Standstill | None:
         waiting = [lane for lane in self._reader.loaders if lane.is_waiting]
         fetches = (self._of_fetch(lane, now) for lane in waiting)
         found, cpu_s = next(filter(None, fetches), None) or self._of_training_thread(work, now)
+        if found.loader:
+            self._fetching_at = now
+        else:  # the wait for a fetch that was given up is not the training thread's
+            found = found._replace(began=max(found.began, self._fetching_at))
         if now - found.began < SHORTEST_NS:
             return None
         if self._first is None or self._first[0] != found.began:
