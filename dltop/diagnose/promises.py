@@ -24,8 +24,8 @@ def predicted(loader: Loader) -> str | None:
         promise = f"{units.number(advice.batches_per_s)} batches/s, {advice.gain:.1f}"
     elif advice.least_gain >= WORTHWHILE_GAIN:
         promise = f"at least {advice.least_gain:.1f}"
-    else:
-        promise = f"up to {advice.most_gain:.1f}"
+    else:  # that other processes may leave is not the setting's doing
+        promise = f"up to {advice.gain if advice.doubt == 'busy host' else advice.most_gain:.1f}"
     checks = (
         fetch_check(loader) if advice.doubt == "shared limit" else None,
         unknown_shards(loader) if advice.num_workers > len(loader.workers) else None,

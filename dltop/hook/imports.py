@@ -63,14 +63,14 @@ def _patch_after_exec(loader: Loader, name: str) -> None:
 
 
 def _patch(module: ModuleType) -> None:
-    from dltop.hook.core import guard
+    from dltop.hook.core import containment
 
     try:
         from dltop.hook.loaders import adapters
 
         getattr(adapters, ADAPTERS[module.__name__])(module)
     except Exception as error:
-        guard.stand_down(error)
+        containment.stand_down(error)
 
 
 def install() -> None:

@@ -65,7 +65,7 @@ class Settings(NamedTuple):
     extra_epochs: int = 0  # how many epochs its earlier iterators began, beyond one each
 
 
-class Incident(NamedTuple):
+class SavedFailure(NamedTuple):
     # `lost` is a batch that could not be pickled, `exit` ended the job, and `hook` is dltop's own fault.
     kind: Literal["error", "died", "lost", "timeout", "exit", "hook"]
     at: int
@@ -90,7 +90,7 @@ class SavedThread(NamedTuple):
     name: str
     frames: tuple[SavedFrame, ...]
     daemon: bool = False
-    handling: Incident | None = None  # the exception whose `except` or `finally` it is in
+    handling: SavedFailure | None = None  # the exception whose `except` or `finally` it is in
 
 
 class SavedStacks(NamedTuple):

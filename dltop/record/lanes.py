@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from dltop.record import fields
-from dltop.record.documents import FetchChecks, FetchProfile, Incident, LoopChecks, Producers, SavedStacks, Settings
+from dltop.record.documents import FetchChecks, FetchProfile, LoopChecks, Producers, SavedFailure, SavedStacks, Settings
 from dltop.record.fields import (
     PHASE_BITS,
     PHASE_MASK,
@@ -134,7 +134,7 @@ class LoaderLane(SectionReader[LoaderWords]):
     def __init__(self, read: Read, offset: int, section: Section) -> None:
         super().__init__(read, offset, section, LoaderWords)
         self.settings = self.note("settings", Settings)
-        self.incident = self.note("incident", Incident)
+        self.failure = self.note("incident", SavedFailure)
         self.producers = self.note("producers", Producers)
         self.checks = self.note("checks", LoopChecks)
         self.batches = self.ring("batches", fields.Batch)
@@ -150,7 +150,7 @@ class LoaderLane(SectionReader[LoaderWords]):
 class FetchLane(SectionReader[FetchWords]):
     def __init__(self, read: Read, offset: int, section: Section) -> None:
         super().__init__(read, offset, section, FetchWords)
-        self.failure = self.note("failure", Incident)
+        self.failure = self.note("failure", SavedFailure)
         self.stacks = self.note("stacks", SavedStacks)
         self.profile = self.note("profile", FetchProfile)
         self.checks = self.note("checks", FetchChecks)

@@ -10,7 +10,7 @@ import zlib
 
 from dltop.errors import DltopError
 from dltop.record import format1, format2
-from dltop.record.documents import About, Collective, Incident, SavedStacks, StepProfile
+from dltop.record.documents import About, Collective, SavedFailure, SavedStacks, StepProfile
 from dltop.record.fields import UNKNOWN, Footprint, HeaderWords, Kind, Totals
 from dltop.record.lanes import FetchLane, HistoryLane, LoaderLane, SectionReader
 from dltop.record.layout import MAGIC, WORD, Layout
@@ -67,7 +67,7 @@ class RunReader:
         self.inode = os.fstat(self._file.fileno()).st_ino
         self.header = SectionReader(self._read, layout.header_offset, header, HeaderWords)
         self.about = self.header.note("about", About)
-        self.ending = self.header.note("ending", Incident)
+        self.ending = self.header.note("ending", SavedFailure)
         self.stacks = self.header.note("stacks", SavedStacks)
         self.collective = self.header.note("collective", Collective)
         self.step = self.header.note("step", StepProfile)

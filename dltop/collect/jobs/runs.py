@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dltop.probes import procfs
 from dltop.record import clock, folder
-from dltop.record.documents import About, Incident
+from dltop.record.documents import About, SavedFailure
 from dltop.record.fields import UNKNOWN, HeaderWords, Totals
 from dltop.record.reader import RunFileError, RunReader
 
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     words: HeaderWords
     about: About
     ended_well: bool
-    ending: Incident | None
+    ending: SavedFailure | None
     totals: Totals | None
     interrupted: bool
     failed: bool

@@ -36,23 +36,23 @@ WINDOW_NS, WINDOW_BATCHES, LONG_WINDOW_NS = 15 * SECOND, 20, 120 * SECOND
 SLOWEST_LISTED = 10
 
 
-def failure_of(incident: documents.Incident, now: int, batches: int) -> Failure:
-    stack = frames.from_saved(incident.frames)
+def failure_of(failed: documents.SavedFailure, now: int, batches: int) -> Failure:
+    stack = frames.from_saved(failed.frames)
     return Failure(
-        kind=incident.kind,
-        ago_s=max(0, now - incident.at) / 1e9,
-        batches_since=max(0, batches - incident.batches),
-        worker=incident.worker,
-        pid=incident.pid,
-        phase=PHASES.get(incident.phase),
-        sample=incident.sample,
-        sample_text=incident.sample_text,
-        exception=incident.exception,
-        message=incident.message,
+        kind=failed.kind,
+        ago_s=max(0, now - failed.at) / 1e9,
+        batches_since=max(0, batches - failed.batches),
+        worker=failed.worker,
+        pid=failed.pid,
+        phase=PHASES.get(failed.phase),
+        sample=failed.sample,
+        sample_text=failed.sample_text,
+        exception=failed.exception,
+        message=failed.message,
         frame=frames.users_frame(stack),
-        exit_code=incident.exit_code,
-        rss_bytes=incident.rss,
-        file=incident.file,
+        exit_code=failed.exit_code,
+        rss_bytes=failed.rss,
+        file=failed.file,
         collective=frames.collective_in(stack),
     )
 
@@ -85,7 +85,7 @@ class HookedLoader:
         batch_bytes, batch_tensors = self._batch_size(recent)
         workers = self._build_workers(at, start)
         inline = bool(fetch_lanes) and fetch_lanes[0].words.kind == Kind.INLINE
-        incident, epochs = self.lane.incident.value, Epochs(self.lane, settings)
+        failed, epochs = self.lane.failure.value, Epochs(self.lane, settings)
         return Loader(
             name=settings.name,
             batches=words.batches,
@@ -123,7 +123,7 @@ class HookedLoader:
             slowest_samples=self._slowest(),
             outliers=recent.outliers(self.joiner.joined) if (wait_fraction or 0) > 0.02 else None,
             restarts=self._restarts(long_start, now, durations[len(durations) // 2] if durations else 0),
-            failure=failure_of(incident, now, words.batches) if incident else None,
+            failure=failure_of(failed, now, words.batches) if failed else None,
             lost=self._lost(now),
             skipped_records=self._skipped,
             empty_epochs=words.empty_epochs if words.empty_epochs >= 0 else None,
@@ -315,18 +315,11 @@ class HookedLoader:
 
     def _lost(self, now: int) -> Failure | None:
         for lane in self.fetch_lanes:
-            incident, words = lane.failure.value, self.lane.words
+            failed, words = lane.failure.value, self.lane.words
             # An exception travels to the loop as its batch would, and is lost in the same way.
-            awaited = (
-                incident and incident.kind == "error" and incident.task == words.next_task and lane.words.worker >= 0
-            )
-            if (
-                incident
-                and (incident.kind == "lost" or awaited)
-                and incident.epoch == words.epoch
-                and self._epoch_open()
-            ):
-                return failure_of(incident._replace(worker=lane.words.worker), now, 0)
+            awaited = failed and failed.kind == "error" and failed.task == words.next_task and lane.words.worker >= 0
+            if failed and (failed.kind == "lost" or awaited) and failed.epoch == words.epoch and self._epoch_open():
+                return failure_of(failed._replace(worker=lane.words.worker), now, 0)
         return None
 
 

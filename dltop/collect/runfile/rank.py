@@ -131,9 +131,9 @@ class RecordedRank:
         return not self.reader.words.ended and max(exits, default=0) > self._last_sign()
 
     def _ending(self, now: int) -> Failure | None:
-        incident, exit_code = self.reader.ending.value, self.reader.exit_code
-        if incident:
-            return failure_of(incident, now, 0)
+        failed, exit_code = self.reader.ending.value, self.reader.exit_code
+        if failed:
+            return failure_of(failed, now, 0)
         return Failure("died", 0, exit_code=exit_code) if exit_code and not self.reader.interrupted else None
 
     def _how_it_ended(self, ending: Failure | None, alive: bool) -> Status:

@@ -12,7 +12,7 @@ from dltop.hook.checks import fingerprint, holdings
 from dltop.hook.checks.generators import Generators
 from dltop.hook.checks.holdings import Held
 from dltop.hook.checks.offsets import Offsets
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import name_of
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.ticking import SECOND

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dltop.hook.core import arrays
 from dltop.hook.core.arrays import Array
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import fields_of, module_of, path_text
 
 CHUNKS, CHUNK_BYTES = 24, 192

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from dltop.hook.checks.holdings import Held
 from dltop.hook.core import arrays
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import module_of
 from dltop.record.documents import GeneratorUse
 

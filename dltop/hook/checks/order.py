@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dltop.hook import checks
 from dltop.hook.core import callers, roles
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.lineage import MAX_NAME, nothing
 from dltop.hook.core.objects import attribute, fields_of, name_of, number, of_class
 from dltop.hook.core.slots import Slot

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from dltop.hook.core import guard, run
-from dltop.hook.core.guard import contained, hide_own_frame, optional
+from dltop.hook.core import containment, run
+from dltop.hook.core.containment import contained, hide_own_frame, optional
 from dltop.hook.core.objects import attribute
 from dltop.record.documents import Replicas
 
@@ -20,8 +20,8 @@ class _Groups:
         self._last: int | None = None
 
     @property
-    def switch(self) -> guard.Switch:
-        return guard.process
+    def switch(self) -> containment.Switch:
+        return containment.process
 
     @contained
     def note(self, kind: Kind, owner: object, path: Sequence[str]) -> None:

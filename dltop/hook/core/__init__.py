@@ -1,1 +1,1 @@
-"""What every kind of loader shares: the guard, the run file, the loop's side and the hook's thread."""
+"""What every kind of loader shares: containment, the run file, the loop's side and the hook's thread."""

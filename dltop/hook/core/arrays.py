@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import of_class, parts_of
 
 MOST_BYTES_READ = 8192

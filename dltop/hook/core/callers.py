@@ -10,8 +10,8 @@ import sys
 import traceback
 from typing import Literal, NamedTuple
 
+from dltop.hook.core.containment import optional
 from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.hook.core.guard import optional
 from dltop.record.documents import SavedFrame
 from dltop.stacks.origins import is_third_party, package_of
 

@@ -6,8 +6,8 @@ import inspect
 from types import FrameType
 
 from dltop.hook.core import variables
+from dltop.hook.core.containment import optional
 from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.hook.core.guard import optional
 from dltop.hook.core.ticking import SECOND, Gil, Moment
 from dltop.record.documents import FetchProfile, SlowFile, Spot
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind

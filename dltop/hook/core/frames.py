@@ -12,7 +12,7 @@ from types import FrameType
 
 from dltop.gc_gate import thread_ident
 from dltop.hook.core.ticking import SECOND
-from dltop.record.documents import Incident, SavedFrame, SavedStacks, SavedThread
+from dltop.record.documents import SavedFailure, SavedFrame, SavedStacks, SavedThread
 from dltop.record.gate import masked_text
 from dltop.record.writer import Region
 
@@ -44,7 +44,7 @@ def other_threads_frames() -> dict[int, FrameType]:
     return frames
 
 
-def _handled(ident: int) -> Incident | None:
+def _handled(ident: int) -> SavedFailure | None:
     """The exception that a thread is handling. Its `__str__` is the job's code, so only a plain message is taken."""
     found = sys._current_exceptions().get(ident)
     error = found[1] if isinstance(found, tuple) else found  # it is a tuple before Python 3.12
@@ -53,7 +53,7 @@ def _handled(ident: int) -> Incident | None:
     first = next(iter(BaseException.args.__get__(error)), None)  # type: ignore[attr-defined]
     message = shortened(str(first)) if type(first) in (str, int) else ""
     frames = _saved(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return Incident("error", 0, exception=type(error).__name__, message=message, frames=frames[:RAISING_FRAMES])
+    return SavedFailure("error", 0, exception=type(error).__name__, message=message, frames=frames[:RAISING_FRAMES])
 
 
 class StackSaver:
@@ -102,15 +102,15 @@ def shortened(message: str) -> str:
     return masked_text("message", message.strip())[:MAX_MESSAGE]
 
 
-def with_error(incident: Incident, error: BaseException) -> Incident:
+def with_error(failed: SavedFailure, error: BaseException) -> SavedFailure:
     try:
         message = str(error)
     except Exception:  # the job's own `__str__`
         message = ""
     frames = _saved(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return incident._replace(exception=type(error).__name__, message=shortened(message), frames=frames)
+    return failed._replace(exception=type(error).__name__, message=shortened(message), frames=frames)
 
 
-def save_incident(region: Region, note: str, incident: Incident) -> None:
-    while not region.write(note, incident) and incident.frames:
-        incident = incident._replace(frames=incident.frames[: len(incident.frames) // 2])
+def save_failure(region: Region, note: str, failed: SavedFailure) -> None:
+    while not region.write(note, failed) and failed.frames:
+        failed = failed._replace(frames=failed.frames[: len(failed.frames) // 2])

@@ -16,7 +16,7 @@ from time import monotonic_ns, thread_time_ns
 from typing import NamedTuple, Protocol
 
 from dltop.debug_log import log
-from dltop.hook.core import guard
+from dltop.hook.core import containment
 from dltop.record.format2 import LOADER
 from dltop.record.writer import Region
 
@@ -202,7 +202,7 @@ class GapTimer:
         The error may be that of one of the job's kernels. CUDA repeats such an error at every later call, so the job
         still gets it at its own.
         """
-        if guard.raised_by_signal_handler(error.__traceback__):
+        if containment.raised_by_signal_handler(error.__traceback__):
             raise error
         self._given_up, self._waiting = True, False
         words = self._region.words

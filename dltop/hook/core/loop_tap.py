@@ -11,13 +11,13 @@ from collections.abc import Callable
 from time import monotonic_ns, process_time_ns, thread_time_ns
 from typing import Generic, TypeVar
 
-from dltop.hook.core import arrays, frames, gpu_gaps, guard
-from dltop.hook.core.guard import contained, optional
+from dltop.hook.core import arrays, containment, frames, gpu_gaps
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.objects import name_of
 from dltop.hook.core.run import Run
 from dltop.hook.core.slots import Slot
 from dltop.hook.core.watchdog import SECOND
-from dltop.record.documents import Incident
+from dltop.record.documents import SavedFailure
 from dltop.record.fields import PHASE_BITS, UNKNOWN, Epoch, Phase, Tick, bucket_of
 from dltop.record.format2 import HEADER, LOADER
 
@@ -29,9 +29,9 @@ STATE, BATCH_COUNT, WAIT_NS, LEFT_AT = LOADER.state, LOADER.batches, LOADER.wait
 OUTSIDE, WAITING = int(Phase.OUTSIDE), int(Phase.WAITING)
 
 
-def described(incident: Incident, error: BaseException) -> Incident:
+def described(failed: SavedFailure, error: BaseException) -> SavedFailure:
     """With the exception's type at the least."""
-    return optional(frames.with_error)(incident, error) or incident._replace(exception=name_of(type(error)))
+    return optional(frames.with_error)(failed, error) or failed._replace(exception=name_of(type(error)))
 
 
 class Unrecorded:
@@ -63,7 +63,7 @@ class LoopTap(Generic[Iterator]):
         self._histogram = slot.region.spans["histogram"].cast("q")
         self._batches, self._gaps = slot.region.rings["batches"], slot.gaps
         if previous := slot.tap():
-            previous.switch = guard.OFF
+            previous.switch = containment.OFF
         slot.tap = weakref.ref(self)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -179,8 +179,8 @@ class LoopTap(Generic[Iterator]):
                 self._note_usage(now, self.words[BATCH_COUNT], ended=True)
         elif isinstance(error, Exception):
             self.words[LOADER.errors] += 1
-            incident = described(Incident("error", now), error)
-            self.report(optional(self.explain)(iterator, incident) or incident)
+            failed = described(SavedFailure("error", now), error)
+            self.report(optional(self.explain)(iterator, failed) or failed)
 
     def done_waiting(self) -> int:
         """Without a batch. Returns the time."""
@@ -192,9 +192,9 @@ class LoopTap(Generic[Iterator]):
     def mid_epoch(self) -> bool:
         return self.words[LOADER.closed_epoch] != self.epoch
 
-    def report(self, incident: Incident) -> None:
-        incident = incident._replace(batches=self.words[BATCH_COUNT], epoch=self.epoch)
-        frames.save_incident(self.region, "incident", incident)
+    def report(self, failed: SavedFailure) -> None:
+        failed = failed._replace(batches=self.words[BATCH_COUNT], epoch=self.epoch)
+        frames.save_failure(self.region, "incident", failed)
 
     def prepare_epoch(self) -> None:
         """Called before torch starts the epoch."""
@@ -209,9 +209,9 @@ class LoopTap(Generic[Iterator]):
         """The batch's task number, and its sampler, receive and pin times."""
         return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
 
-    def explain(self, iterator: Iterator, incident: Incident) -> Incident:
+    def explain(self, iterator: Iterator, failed: SavedFailure) -> SavedFailure:
         """Add what the fetching side knows about an exception."""
-        return incident
+        return failed
 
     def tend(self) -> None:
         """Called by the watchdog, on its own thread, and at exit."""

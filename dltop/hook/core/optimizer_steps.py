@@ -5,15 +5,15 @@ from __future__ import annotations
 import sys
 from types import ModuleType
 
-from dltop.hook.core import guard, run
-from dltop.hook.core.guard import contained
+from dltop.hook.core import containment, run
+from dltop.hook.core.containment import contained
 from dltop.record.format2 import HEADER
 
 
 class _Counter:
     @property
-    def switch(self) -> guard.Switch:
-        return guard.process
+    def switch(self) -> containment.Switch:
+        return containment.process
 
     @contained
     def count(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dltop.hook.core.callers import Caller
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 
 Role = Literal["train", "validation"]
 # A loop may draw many batches before its first step, so only a spell this long shows that it trains on none.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from threading import Thread
 
-from dltop.hook.core import frames, guard, watchdog
+from dltop.hook.core import containment, frames, watchdog
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.fetch_sampler import FetchSampler
-from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.ledger import Ledger
 from dltop.hook.core.progress import Progress
 from dltop.hook.core.slots import Slot, Slots
@@ -26,7 +26,7 @@ class Rounds:
     """Each of its facts is optional, so a fault in one leaves the others, and the heartbeat."""
 
     def __init__(self, file: RunFile, slots: Slots) -> None:
-        self.switch = guard.Switch()  # its own, since it goes on after the taps are off: the exit itself may hang
+        self.switch = containment.Switch()  # its own, since it goes on after the taps are off: the exit itself may hang
         self.file, self.slots = file, slots
         self._stacks = frames.StackSaver(file.header, LONG_PHASE_NS)
         self._progress = Progress(file.header)

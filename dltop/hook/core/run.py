@@ -11,14 +11,14 @@ import time
 from contextlib import suppress
 
 from dltop.debug_log import log
-from dltop.hook.core import exit_status, frames, guard, identity
-from dltop.hook.core.guard import contained
+from dltop.hook.core import containment, exit_status, frames, identity
+from dltop.hook.core.containment import contained
 from dltop.hook.core.keeping import Keeping
 from dltop.hook.core.rounds import Rounds
 from dltop.hook.core.slots import Slots
 from dltop.keeper import starting
 from dltop.record import copies, life
-from dltop.record.documents import About, Incident, Replicas
+from dltop.record.documents import About, Replicas, SavedFailure
 from dltop.record.format2 import HEADER, HISTORY_LANE
 from dltop.record.layout import WORD
 from dltop.record.writer import RunFile
@@ -28,7 +28,7 @@ class Run:
     """It is provisional until the process iterates a loader or joins other ranks: a launcher imports torch too."""
 
     def __init__(self) -> None:
-        self.switch = guard.process
+        self.switch = containment.process
         self.file = RunFile(provisional=True)
         self.slots = Slots(self.file)
         self.about, self._keeping = About(), Keeping(self.file)
@@ -69,7 +69,7 @@ class Run:
                 left = (
                     "only its copy in the home folder" if self._keeping.is_on and copies.most_bytes() else "no report"
                 )
-                guard.warn_once(f"cannot use {self.file.refusal}; this run can be watched but will leave {left}")
+                containment.warn_once(f"cannot use {self.file.refusal}; this run can be watched but will leave {left}")
 
     def tell_device(self, name: str, uuid: str | None) -> None:
         if self.about.gpu_name is None:
@@ -100,7 +100,7 @@ class Run:
             try:
                 self._record_end()
             except Exception as error:
-                guard.stand_down(error)
+                containment.stand_down(error)
             self.switch.on = False
 
     @contained
@@ -113,7 +113,7 @@ class Run:
     def _record_end(self) -> None:
         header, now = self.file.header, time.monotonic_ns()
         if ending := _ending(now):
-            frames.save_incident(header, "ending", ending)
+            frames.save_failure(header, "ending", ending)
             self._rounds.switch.on = False  # what the job was last seen doing stays on record
             self._keeping.begin(may_start=True)  # a crash in start-up is worth keeping too
         elif header.words[HEADER.provisional] and self.file.path:
@@ -135,16 +135,16 @@ def _last_error() -> BaseException | None:
     return getattr(sys, "last_value", None) if error is None and not hasattr(sys, "ps1") else error
 
 
-def _ending(now: int) -> Incident | None:
+def _ending(now: int) -> SavedFailure | None:
     """How the process is ending, unless that is normally."""
     error = _last_error()
     if isinstance(error, SystemExit):  # only a child of multiprocessing is still handling it
         if not error.code:
             return None
         if not isinstance(error.__context__, Exception):  # mp.spawn turns an exception into exit status 1
-            return Incident("died", now, exit_code=error.code & 255 if type(error.code) is int else 1)
+            return SavedFailure("died", now, exit_code=error.code & 255 if type(error.code) is int else 1)
         error = error.__context__
-    return frames.with_error(Incident("exit", now), error) if isinstance(error, Exception) else None
+    return frames.with_error(SavedFailure("exit", now), error) if isinstance(error, Exception) else None
 
 
 lock = threading.RLock()

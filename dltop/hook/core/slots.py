@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from dltop.hook.core import lineage
 from dltop.hook.core.callers import Caller
+from dltop.hook.core.containment import Switch
 from dltop.hook.core.gpu_gaps import GapTimer
-from dltop.hook.core.guard import Switch
 from dltop.hook.core.lineage import Origin, nothing
 from dltop.hook.core.roles import Usage
 from dltop.record.documents import Settings

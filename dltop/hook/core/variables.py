@@ -8,7 +8,7 @@ from itertools import islice
 from types import FrameType
 
 from dltop.hook.core import frame_locals, objects
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.record.names import MAX_WORDS, file_among, file_in_command, may_be_secret
 
 MAX_FRAMES, MAX_ITEMS = 40, 12

@@ -5,7 +5,6 @@ It is a raw thread with every signal blocked, so `threading` and signal delivery
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 import threading
@@ -16,14 +15,15 @@ from contextlib import suppress
 from typing import Any
 
 from dltop import gc_gate
-from dltop.hook.core import guard
+from dltop.hook.core import containment
 from dltop.hook.core.ticking import SECOND as SECOND
 from dltop.hook.core.ticking import SLICE_NS, Moment, Pace
+from dltop.probes import procfs
+from dltop.probes.procfs import PAGE
 from dltop.record import hook_thread
 from dltop.record.fields import UNKNOWN, FetchWords, LoaderWords
 
 SUSPENDED_TURNS = 40  # a second of waiting for the GIL takes 200
-PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -33,7 +33,7 @@ def unpatched(module: str, name: str) -> Any:
 
 
 def start(
-    switch: guard.Switch, period_s: float, tick: Callable[[], object], sample: Callable[[Moment], object]
+    switch: containment.Switch, period_s: float, tick: Callable[[], object], sample: Callable[[Moment], object]
 ) -> Suspension:
     sleep, suspension, pace = unpatched("time", "sleep"), Suspension(period_s), Pace()
     period_ns = int(period_s * SECOND)
@@ -102,19 +102,9 @@ class Suspension:
         return sum(max(0, min(ended, until) - max(began, since)) for since, until in self._spells.copy())
 
 
-def _read(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 1024)
-    finally:
-        os.close(descriptor)
-
-
 def read(path: str) -> bytes:
     """A short file of /proc, or nothing."""
-    with suppress(OSError):
-        return gc_gate.blocking(_read, path)
-    return b""
+    return gc_gate.blocking(procfs.read, path)
 
 
 def _numbers(path: str) -> list[int]:

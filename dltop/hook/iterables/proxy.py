@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType
 from typing import cast
 
-from dltop.hook.core.guard import hide_own_frame
+from dltop.hook.core.containment import hide_own_frame
 from dltop.hook.core.loop_tap import UNRECORDED, LoopTap
 from dltop.hook.core.stand_in import StandIn
 

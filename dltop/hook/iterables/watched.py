@@ -8,8 +8,8 @@ import threading
 import weakref
 from time import monotonic_ns
 
-from dltop.hook.core import callers, guard, roles, run
-from dltop.hook.core.guard import contained, optional
+from dltop.hook.core import callers, containment, roles, run
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.lineage import MAX_NAME, Origin
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.slots import Slot
@@ -75,14 +75,14 @@ class _Watch:
         self._queue, self._made_at = queue, monotonic_ns()
 
     @property
-    def switch(self) -> guard.Switch:
-        return guard.process
+    def switch(self) -> containment.Switch:
+        return containment.process
 
     @contained
     def open(self) -> LoopTap[None] | None:
         queue = self._queue if isinstance(self._queue, queues.Queue) else None
         if queue is not self._queue:
-            guard.warn_once(f"queue= takes a queue.Queue, not a {type(self._queue).__name__}; ignoring it")
+            containment.warn_once(f"queue= takes a queue.Queue, not a {type(self._queue).__name__}; ignoring it")
         capacity = None if queue is None else max(0, int(queue.maxsize))
         settings = Settings(kind="watched", dataset=self._kind, queue_capacity=capacity)
         origin = Origin((settings,), callers.caller(), monotonic_ns(), roles.grad_enabled(), self._name)
@@ -106,6 +106,6 @@ def watched(source: object, name: str | None, queue: object) -> object:
         return source
     kind = type(source)
     if not any(hasattr(kind, method) for method in ("__iter__", "__next__", "__getitem__")):
-        guard.warn_once(f"not watching this {kind.__name__}: a plain `for` cannot iterate it")
+        containment.warn_once(f"not watching this {kind.__name__}: a plain `for` cannot iterate it")
         return source
     return proxy_of(source, _Watch(source, name, queue).open)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import monotonic_ns, thread_time_ns
 
-from dltop.hook.core import guard
-from dltop.hook.core.guard import contained
+from dltop.hook.core import containment
+from dltop.hook.core.containment import contained
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.loaders.torch_private import Queue
 from dltop.record.fields import UNKNOWN
@@ -22,7 +22,7 @@ class Arrivals:
     """
 
     def __init__(self, read: Callable[[], bytes], words: memoryview) -> None:
-        self.switch = guard.process
+        self.switch = containment.process
         self._read, self._words = read, words
         self._began = self._unpickled = self._cpu_before = self._timed = 0
         self.on_arrival: Callable[[], object] | None = None

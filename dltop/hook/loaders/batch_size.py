@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from dltop.hook.core import arrays
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import parts_of
 from dltop.record.fields import UNKNOWN
 from dltop.record.format2 import FETCH

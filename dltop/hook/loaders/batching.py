@@ -7,7 +7,7 @@ from types import CellType, FrameType, GeneratorType
 from typing import Any
 
 from dltop.hook.core import frame_locals
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import attribute, number, of_class
 from dltop.hook.loaders.lengths import MAX_DEPTH, Lengths, place_of
 from dltop.record.documents import Settings

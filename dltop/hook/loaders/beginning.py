@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 
-from dltop.hook.core import guard, run
-from dltop.hook.core.guard import contained, hide_own_frame
+from dltop.hook.core import containment, run
+from dltop.hook.core.containment import contained, hide_own_frame
 from dltop.hook.loaders.wrappers import Method
 
 # Processes with these in their command line import torch for a parent. A rank among them is recorded from its
@@ -16,8 +16,8 @@ HELPER_MARKS = ("--multiprocessing-fork", "multiprocessing.forkserver", "/_induc
 
 class Beginning:
     @property
-    def switch(self) -> guard.Switch:
-        return guard.process
+    def switch(self) -> containment.Switch:
+        return containment.process
 
     @contained
     def torch_imported(self) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from time import monotonic_ns
 
-from dltop.hook.core import callers, guard
+from dltop.hook.core import callers, containment
 from dltop.hook.core.callers import Caller
-from dltop.hook.core.guard import contained
+from dltop.hook.core.containment import contained
 from dltop.hook.core.lineage import MAX_NAME
 
 
@@ -27,8 +27,8 @@ class Births:
         self._known: dict[int, Birth] = {}
 
     @property
-    def switch(self) -> guard.Switch:
-        return guard.process
+    def switch(self) -> containment.Switch:
+        return containment.process
 
     def of(self, loader: object) -> Birth:
         key, forget = id(loader), self._known.pop

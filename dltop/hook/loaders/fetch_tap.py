@@ -16,14 +16,14 @@ from time import monotonic, monotonic_ns, process_time_ns, thread_time_ns
 from typing import cast
 
 from dltop.hook.checks import fetching as checking
-from dltop.hook.core import guard, variables
-from dltop.hook.core.guard import contained, optional
+from dltop.hook.core import containment, variables
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.loop_tap import described
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.watchdog import SECOND
 from dltop.hook.loaders import batch_size, samples
 from dltop.hook.loaders.torch_private import Fetcher
-from dltop.record.documents import Incident
+from dltop.record.documents import SavedFailure
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind, bucket_of
 from dltop.record.format2 import FETCH, INDICES_KEPT, SLOWEST_KEPT
 from dltop.record.lanes import FetchLane
@@ -96,7 +96,7 @@ class TimedCollate(StandIn):
         try:
             return self._dltop_target(*args, **kwargs) if kwargs else self._dltop_target(*args)
         except BaseException as error:
-            guard.hide_own_frame(error)
+            containment.hide_own_frame(error)
             raise
 
 
@@ -115,13 +115,13 @@ class _Sized:
 
 class FetchTap:
     def __init__(self, region: Region) -> None:
-        self.switch = guard.process
+        self.switch = containment.process
         self.region, self.words = region, region.words
         self._to_time = max(self.words[FETCH.batches_to_time], TIMED_AT_FIRST)
         self._fetches = region.rings["fetches"]
         self.epoch = self.task = 0
         self.began = self.done = 0
-        self.failure: Incident | None = None
+        self.failure: SavedFailure | None = None
         self._histogram = region.spans["histogram"].cast("q")
         self._collating = self._cpu_before = self._process_cpu = 0
         self._samples = 0
@@ -209,7 +209,7 @@ class FetchTap:
         marks = (self._timed if self._to_time else self._untimed)(indices, labels)
         return self._with_keys_saved(marks) if self._keys and not self.words[FETCH.cheap_samples] else marks
 
-    # These generators run inside torch's fetcher, beyond the guard, so they must not raise.
+    # These generators run inside torch's fetcher, where no fault is contained, so they must not raise.
 
     def _untimed(self, indices: Iterable[object], labels: Iterable[object]) -> Iterator[object]:
         words = self.words
@@ -338,9 +338,9 @@ class FetchTap:
             words[FETCH.exhausted] = 1
         elif isinstance(error, Exception):
             self.save_key()
-            incident = Incident("error", now, epoch=self.epoch, task=self.task, phase=words[STATE] & PHASE_MASK)
-            incident = self._with_sample(incident, error) or incident
-            self.fail(described(incident, error))
+            failed = SavedFailure("error", now, epoch=self.epoch, task=self.task, phase=words[STATE] & PHASE_MASK)
+            failed = self._with_sample(failed, error) or failed
+            self.fail(described(failed, error))
             if words[FETCH.sample_kind] == SampleKind.ORDINAL:  # the stream may go on from there
                 self.ordinal = words[SAMPLE] + 1
         else:
@@ -348,16 +348,16 @@ class FetchTap:
         words[STATE] = now << PHASE_BITS | IDLE
 
     @optional
-    def _with_sample(self, incident: Incident, error: Exception) -> Incident:
+    def _with_sample(self, failed: SavedFailure, error: Exception) -> SavedFailure:
         lane = FetchLane(self.region.read, 0, self.region.section)
         lane.update_state()
         sample, text = lane.sample()
         raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        file = variables.file_in(reversed(raising)) if incident.phase == FETCHING else None
-        return incident._replace(sample=sample, sample_text=text, file=file)
+        file = variables.file_in(reversed(raising)) if failed.phase == FETCHING else None
+        return failed._replace(sample=sample, sample_text=text, file=file)
 
-    def fail(self, incident: Incident) -> None:
-        self.failure = incident
+    def fail(self, failed: SavedFailure) -> None:
+        self.failure = failed
 
     def _rank_slowest(self, sample: int, duration_ns: int) -> None:
         """The span holds pairs of a duration and a sample, in rising order, with each sample once."""

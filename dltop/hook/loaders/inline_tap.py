@@ -12,7 +12,7 @@ from dltop.hook.core.slots import Slot
 from dltop.hook.loaders import owners
 from dltop.hook.loaders.fetch_tap import FetchTap, TimedCollate
 from dltop.hook.loaders.torch_private import InlineIterator
-from dltop.record.documents import Incident
+from dltop.record.documents import SavedFailure
 from dltop.record.fields import PHASE_BITS, UNKNOWN, Phase
 from dltop.record.format2 import FETCH
 
@@ -48,6 +48,6 @@ class InlineTap(LoopTap[InlineIterator]):
     def tend(self) -> None:
         self.fetch.save_key()
 
-    def explain(self, iterator: InlineIterator, incident: Incident) -> Incident:
+    def explain(self, iterator: InlineIterator, failed: SavedFailure) -> SavedFailure:
         failure = self.fetch.failure
-        return failure if failure and failure.at >= self.asked_at else incident
+        return failure if failure and failure.at >= self.asked_at else failed

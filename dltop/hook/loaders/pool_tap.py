@@ -13,7 +13,7 @@ from time import monotonic_ns
 
 from dltop import gc_gate
 from dltop.hook.checks import generators, order
-from dltop.hook.core.guard import contained, optional
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.loop_tap import OUTSIDE, STATE, WAITING, LoopTap
 from dltop.hook.core.run import Run
 from dltop.hook.core.slots import Slot
@@ -23,7 +23,7 @@ from dltop.hook.loaders.fetch_tap import save_key
 from dltop.hook.loaders.samples import KEY_TYPES
 from dltop.hook.loaders.torch_private import PoolIterator
 from dltop.hook.loaders.worker import Ticket
-from dltop.record.documents import Incident
+from dltop.record.documents import SavedFailure
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase
 from dltop.record.format2 import FETCH, LOADER, WORKER_LANE
 from dltop.record.lanes import FetchLane
@@ -167,26 +167,26 @@ class PoolTap(LoopTap[PoolIterator]):
         self._note_next(iterator)
         return task, sampler_ns, receive_ns, pin_ns
 
-    def explain(self, iterator: PoolIterator, incident: Incident) -> Incident:
+    def explain(self, iterator: PoolIterator, failed: SavedFailure) -> SavedFailure:
         if death := self._report_deaths(iterator):
             return death
         lanes = self._lanes()
         failures = [
-            failure._replace(worker=worker, pid=lane.words.pid, at=incident.at)
+            failure._replace(worker=worker, pid=lane.words.pid, at=failed.at)
             for worker, lane in enumerate(lanes)
             if (failure := lane.failure.value) and failure.epoch == self.epoch
         ]
         task = self._current_task(iterator) if hasattr(iterator, "_rcvd_idx") else None
         for failure in failures:
             # torch raises a RuntimeError in place of an exception that it cannot make anew.
-            same = failure.exception == incident.exception or f"Caught {failure.exception} " in (incident.message or "")
+            same = failure.exception == failed.exception or f"Caught {failure.exception} " in (failed.message or "")
             if failure.kind == "error" and failure.task == task and same:
                 return failure
         owed = self.words[LOADER.next_worker]
-        if (incident.message or "").startswith("DataLoader timed out") and 0 <= owed < len(lanes):
+        if (failed.message or "").startswith("DataLoader timed out") and 0 <= owed < len(lanes):
             lost = next((failure for failure in failures if failure.kind == "lost"), None)
-            return lost or _last_seen(incident._replace(kind="timeout"), owed, lanes[owed])
-        return incident
+            return lost or _last_seen(failed._replace(kind="timeout"), owed, lanes[owed])
+        return failed
 
     def tend(self) -> None:
         if not self._stopping:
@@ -228,7 +228,7 @@ class PoolTap(LoopTap[PoolIterator]):
                     raise RuntimeError(f"in worker {worker}, {failure.message}")
 
     @optional
-    def _report_deaths(self, iterator: PoolIterator | None) -> Incident | None:
+    def _report_deaths(self, iterator: PoolIterator | None) -> SavedFailure | None:
         """Save the first death among the workers, before new ones take over their lanes."""
         processes = getattr(iterator, "_workers", ())
         for worker, pid in enumerate(self._pids[: len(self._offsets)]):
@@ -239,7 +239,7 @@ class PoolTap(LoopTap[PoolIterator]):
             lane = self._lane(worker)
             if lane.words.state & PHASE_MASK == Phase.EXITED or (exit_code == 0 and not lane.words.thread_id):
                 continue
-            death = _last_seen(Incident("died", monotonic_ns(), exit_code=exit_code), worker, lane)
+            death = _last_seen(SavedFailure("died", monotonic_ns(), exit_code=exit_code), worker, lane)
             if pid not in self._reported:
                 self._reported.add(pid)
                 self.report(death)
@@ -269,10 +269,10 @@ def _exit_code(pid: int, process: object) -> int | None:
     return known
 
 
-def _last_seen(incident: Incident, worker: int, lane: FetchLane) -> Incident:
+def _last_seen(failed: SavedFailure, worker: int, lane: FetchLane) -> SavedFailure:
     sample, text = lane.sample()
     stacks = lane.current_stacks()
-    return incident._replace(
+    return failed._replace(
         worker=worker,
         pid=lane.words.pid,
         phase=lane.words.state & PHASE_MASK,

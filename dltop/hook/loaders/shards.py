@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from dltop.hook.core.guard import optional
+from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import bases_of, fields_of, module_of, name_of
 from dltop.record.ranks import place_from
 

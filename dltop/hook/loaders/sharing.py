@@ -9,8 +9,8 @@ import os
 import threading
 from typing import Any, cast
 
-from dltop.hook.core import guard, run
-from dltop.hook.core.guard import contained
+from dltop.hook.core import containment, run
+from dltop.hook.core.containment import contained
 from dltop.hook.core.loop_tap import LoopTap, Unrecorded
 from dltop.hook.core.slots import Slot
 from dltop.hook.loaders.fetch_tap import FetchTap, TimedCollate
@@ -110,7 +110,7 @@ def evict(slot: Slot) -> None:
     """Makes a guest of the DataLoader's iterator that has this slot."""
     tap, iterator = slot.tap(), slot.origin.iterator()
     if isinstance(tap, LoopTap):
-        tap.switch = guard.OFF
+        tap.switch = containment.OFF
         tap.detach()
         if iterator is not None and slot.is_needed:
             vars(iterator)["_dltop"] = successor = guest(tap.run, type(tap) is InlineTap)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from dltop.hook.core import callers, guard, roles, run
-from dltop.hook.core.guard import contained, optional
+from dltop.hook.core import callers, containment, roles, run
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.lineage import MAX_NAME, Origin, nothing
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.objects import attribute, name_of, number
@@ -89,8 +89,8 @@ def _opened(kind: type[LoopTap[Any]], current: run.Run, slot: Slot | None) -> Lo
 
 class Taps:
     @property
-    def switch(self) -> guard.Switch:
-        return guard.process
+    def switch(self) -> containment.Switch:
+        return containment.process
 
     @contained
     def for_loader(self, iterator: object, loader: object, pooled: bool) -> LoopTap[object] | None:

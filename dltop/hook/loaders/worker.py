@@ -10,16 +10,16 @@ from time import monotonic_ns, process_time_ns
 from typing import NamedTuple
 
 from dltop.gc_gate import thread_ident
-from dltop.hook.core import frames, guard, run, watchdog
+from dltop.hook.core import containment, frames, run, watchdog
+from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.fetch_sampler import SAVE_EVERY_NS, FetchSampler
-from dltop.hook.core.guard import contained, optional
 from dltop.hook.core.loop_tap import described
 from dltop.hook.core.objects import name_of
 from dltop.hook.core.stand_in import StandIn
 from dltop.hook.core.ticking import Moment
 from dltop.hook.loaders.fetch_tap import IDLE, FetchTap, TimedCollate
 from dltop.hook.loaders.torch_private import ERROR_RESULT, RESUME_MESSAGE, Lock, Queue, ResultQueue
-from dltop.record.documents import Incident
+from dltop.record.documents import SavedFailure
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase
 from dltop.record.format2 import FETCH, WORKER_LANE
 from dltop.record.writer import Address, Region
@@ -101,8 +101,8 @@ class WorkerTap(FetchTap):
         """It was raised before any fetch: by worker_init_fn, or by an iterable's __iter__."""
         name, text = name_of(vars(wrapper)["exc_type"]), vars(wrapper)["exc_msg"]
         message = frames.shortened(text.strip().rpartition("\n")[2].partition(": ")[2])
-        incident = Incident("error", monotonic_ns(), epoch=self.epoch, task=task, phase=int(Phase.STARTING))
-        self.fail(incident._replace(exception=name, message=message))
+        failed = SavedFailure("error", monotonic_ns(), epoch=self.epoch, task=task, phase=int(Phase.STARTING))
+        self.fail(failed._replace(exception=name, message=message))
 
     @contained
     def pickled(self) -> None:
@@ -120,16 +120,16 @@ class WorkerTap(FetchTap):
     def dropped(self, error: BaseException) -> None:
         if self._unsent:
             epoch, task, _ = self._unsent.popleft()
-            self.fail(described(Incident("lost", monotonic_ns(), epoch=epoch, task=task), error))
+            self.fail(described(SavedFailure("lost", monotonic_ns(), epoch=epoch, task=task), error))
 
-    def fail(self, incident: Incident) -> None:
+    def fail(self, failed: SavedFailure) -> None:
         # The loop will meet the earliest failure first, so a prefetched one must not replace it.
         earlier = self.failure
-        same_epoch = earlier is not None and earlier.epoch == incident.epoch
-        if earlier and same_epoch and (incident.task or 0) - (earlier.task or 0) <= self._in_flight:
+        same_epoch = earlier is not None and earlier.epoch == failed.epoch
+        if earlier and same_epoch and (failed.task or 0) - (earlier.task or 0) <= self._in_flight:
             return
-        self.failure = incident
-        frames.save_incident(self.region, "failure", incident)
+        self.failure = failed
+        frames.save_failure(self.region, "failure", failed)
 
     @contained
     def sample(self, moment: Moment) -> None:
@@ -182,7 +182,7 @@ class WorkerTap(FetchTap):
     def give_up(self, reason: str) -> None:
         """Leave the fault for the training process, which gives the one warning."""
         self.words[FETCH.state] = monotonic_ns() << PHASE_BITS
-        frames.save_incident(self.region, "failure", Incident("hook", monotonic_ns(), message=reason))
+        frames.save_failure(self.region, "failure", SavedFailure("hook", monotonic_ns(), message=reason))
 
 
 class _Tapped(StandIn):
@@ -224,10 +224,10 @@ class _PipeLock(_Tapped):
 
 
 class Entry:
-    """Sets a worker up for recording. It is an object so that the guard covers it."""
+    """Sets a worker up for recording. It is an object so that its faults are contained."""
 
     def __init__(self) -> None:
-        self.switch = guard.process
+        self.switch = containment.process
         self.tap: WorkerTap | None = None
         if threading.current_thread() is threading.main_thread():  # MONAI can run workers as threads
             run.in_worker = self.switch.quiet = True

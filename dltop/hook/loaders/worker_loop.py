@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from dltop import __version__
-from dltop.hook.core import guard
+from dltop.hook.core import containment
 from dltop.hook.launch import BOOT_FOLDER
 from dltop.hook.loaders import wrappers
 from dltop.hook.loaders.torch_private import WORKER_LOOP_ARGUMENTS
@@ -55,7 +55,7 @@ class WorkerLoop:
         try:
             self.__wrapped__(*args, **kwargs)
         except BaseException as error:
-            guard.hide_own_frame(error)
+            containment.hide_own_frame(error)
             raise
         if entry.tap:
             entry.tap.left()

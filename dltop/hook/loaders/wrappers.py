@@ -1,7 +1,7 @@
 """The wrappers that replace methods of torch's iterators and fetchers.
 
 Each calls the original exactly once, and passes on whatever it returns or raises. All else happens in taps,
-behind the guard.
+contained.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Protocol, cast
 
+from dltop.hook.core.containment import hide_own_frame
 from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.hook.core.guard import hide_own_frame
 from dltop.hook.core.loop_tap import UNRECORDED, LoopTap
 from dltop.hook.loaders import fetch_tap, samples, worker
 from dltop.hook.loaders.arrivals import PinQueue

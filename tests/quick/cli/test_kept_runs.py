@@ -11,7 +11,7 @@ from weeks import SECOND, MadeUpRun, stretch
 from dltop.collect.jobs import left_behind
 from dltop.probes import procfs
 from dltop.record import clock, copies, folder, pruning
-from dltop.record.documents import About, Incident
+from dltop.record.documents import About, SavedFailure
 from dltop.record.format2 import HEADER
 
 FINE = (100, {})
@@ -33,7 +33,7 @@ def ran(monkeypatch, runs):
         words[HEADER.gone_at] = 0 if how == "running" else words[HEADER.heartbeat]
         words[HEADER.exit_seen], words[HEADER.provisional] = how != "running", provisional
         if how == "raised":
-            header.write("ending", Incident("exit", 0, exception="ValueError", message="loss is NaN"))
+            header.write("ending", SavedFailure("exit", 0, exception="ValueError", message="loss is NaN"))
         if copy:
             copies.write(copies.place(), path.name, path.read_bytes())
             path.unlink()

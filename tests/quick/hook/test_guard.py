@@ -2,20 +2,20 @@ import signal
 
 import pytest
 
-from dltop.hook.core import guard
+from dltop.hook.core import containment
 
 
 class Tap:
     def __init__(self):
-        self.switch = guard.process
+        self.switch = containment.process
 
-    @guard.contained
+    @containment.contained
     def divide(self, top, bottom=1, *more, self_named=None):
         return top / bottom, more, self_named
 
 
 def test_an_entry_point_takes_any_arguments_and_keeps_its_faults(monkeypatch, capfd):
-    monkeypatch.setattr(guard, "process", guard.Switch())
+    monkeypatch.setattr(guard, "process", containment.Switch())
     tap = Tap()
     assert tap.divide(bottom=2, top=6) == (3, (), None)
     assert tap.divide(1, 1, 2, 3, 4, self_named=5) == (1, (2, 3, 4), 5)
@@ -28,8 +28,8 @@ def test_an_optional_fact_keeps_its_faults_and_not_those_of_a_signal_handler():
         signal.signal(number, before)
         raise TimeoutError
 
-    divide = guard.optional(lambda top, bottom: top / bottom)
-    assert (divide(6, bottom=2), divide(1, 0), guard.process.on) == (3, None, True)
+    divide = containment.optional(lambda top, bottom: top / bottom)
+    assert (divide(6, bottom=2), divide(1, 0), containment.process.on) == (3, None, True)
     before = signal.signal(signal.SIGUSR1, on_signal)
     with pytest.raises(TimeoutError):
-        guard.optional(signal.raise_signal)(signal.SIGUSR1)
+        containment.optional(signal.raise_signal)(signal.SIGUSR1)

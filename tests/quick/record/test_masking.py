@@ -20,7 +20,7 @@ from dltop import debug_log
 from dltop.diagnose.verdict import diagnose
 from dltop.probes.source import source_line
 from dltop.record import masking
-from dltop.record.documents import About, Incident
+from dltop.record.documents import About, SavedFailure
 from dltop.record.gate import masked
 from dltop.record.notes import pack_note, unpack_note
 from dltop.snapshot.schema import Finding, Frame, Gpu, ProcessDump, Snapshot, ThreadStack
@@ -228,7 +228,7 @@ def test_no_setting_lets_a_token_or_an_address_out(text):
 @pytest.mark.parametrize("piece", ["Error: 'a ", "f'{", "a=", "a.", "-a ", "token", "a@a.", "Command '"])
 def test_an_endless_text_gives_a_short_one(piece):
     text = piece * 100_000
-    kept = masked((Incident("error", 0, message=text, file=text, sample_text=text), Frame(text, 1, "f", text)))
+    kept = masked((SavedFailure("error", 0, message=text, file=text, sample_text=text), Frame(text, 1, "f", text)))
     assert len(str(kept)) < len(text) / 4
 
 
@@ -260,14 +260,14 @@ def test_a_field_that_nobody_thought_of_is_masked():
 
 def test_a_note_of_an_earlier_release_is_masked_when_it_is_read():
     body = zlib.compress(f'{{"kind":"error","at":1,"message":"word={WORD}"}}'.encode())
-    assert unpack_note(Incident, len(body).to_bytes(4, "little") + body).message == "word=..."
+    assert unpack_note(SavedFailure, len(body).to_bytes(4, "little") + body).message == "word=..."
 
 
 def test_names_that_are_compared_or_looked_up_stay():
     frame = Frame(f"/nix/store/{HEX}-x/{MAIL}/a.py", 1, "cvt_f32x2_bf16x2_rs")
     values = (
         About(host="gke-3f9a8b7c-x2kq", boot=UUID, job=f"TORCHELASTIC_RUN_ID={UUID} MASTER_ADDR=node1"),
-        Incident("error", 0, exception="ConvBnReLU2dError", frames=(frame[:3],)),
+        SavedFailure("error", 0, exception="ConvBnReLU2dError", frames=(frame[:3],)),
         Finding("worker-error", 0, "ImageNet21k", 0, 1, frame, "", "", file=f"/data/{HEX}/{TOKEN}.jpg"),
         Gpu(0, f"GPU-{UUID}", "NVIDIA A100-SXM4-80GB"),
     )
