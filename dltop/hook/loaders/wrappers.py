@@ -1,7 +1,7 @@
 """The wrappers that replace methods of torch's iterators and fetchers.
 
 Each calls the original exactly once, and passes on whatever it returns or raises. All else happens in taps,
-contained.
+which keep their faults to themselves.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ class Tap:
 
 
 def test_an_entry_point_takes_any_arguments_and_keeps_its_faults(monkeypatch, capfd):
-    monkeypatch.setattr(guard, "process", containment.Switch())
+    monkeypatch.setattr(containment, "process", containment.Switch())
     tap = Tap()
     assert tap.divide(bottom=2, top=6) == (3, (), None)
     assert tap.divide(1, 1, 2, 3, 4, self_named=5) == (1, (2, 3, 4), 5)
