@@ -13,6 +13,7 @@ from dltop.diagnose import (
     hangs,
     lockstep,
     memory,
+    progress,
     ranks,
     restarts,
     slowness,
@@ -45,9 +46,10 @@ class Cause(NamedTuple):
     def finding(self, evidence: Evidence, rank: Rank, loader: Loader | None = None) -> Finding:
         summary, fix, worker, sample, frame, for_s, named, _, file, proof, more = evidence
         name, state = blamed.name if (blamed := named or loader) else None, "hung" if proof else self.state
+        excused_s = progress.excused_s(rank) if state == "stalled" and worker is None else 0.0
         finding = Finding(
             self.code, rank.rank, name, worker, sample, frame, summary, fix, state, rank.pid, rank.host, for_s,
-            file, self.warning, more,
+            file, self.warning, more, excused_s,
         )  # fmt: skip
         return bounded(finding)
 

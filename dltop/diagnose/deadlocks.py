@@ -15,6 +15,7 @@ from dltop.stacks import frames
 # With ranks out of sight, one of them may simply be busy. In start-up, it may simply be late.
 UNSEEN_PEERS_S, UNSEEN_AT_START_S = 120.0, 60.0
 SIDES_SHOWN = 3
+WHOLE_JOB = "0"  # torch's name for the default process group
 # Ranks are read at different moments, so only a collective that has not changed for this long is compared.
 SETTLED_S = 5.0
 Kind = Literal["mismatch", "spinning", "stalled"]
@@ -148,14 +149,27 @@ def different_calls(waiting: dict[Rank, Call]) -> Evidence | None:
         fix = "Fix that error. Call no collective while handling one: let the rank exit."
     else:
         fix = "Look for a call that only some ranks make."
-    return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd, proof=_contradict(list(calls.values())))
+    return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd, proof=_contradict(calls) or _none_can_end(calls))
 
 
-def _contradict(calls: Sequence[Call]) -> bool:
+def _is_between_two(call: Call) -> bool:
+    return call.operation.startswith(("send", "recv", "coalesced"))
+
+
+def _none_can_end(calls: dict[Rank, Call]) -> bool:
+    """Every rank waits, and each collective lacks a member: it has one rank, or is the whole job's and has not all."""
+    world_size = next(iter(calls)).world_size
+    if len(calls) < world_size or not all(call.number and not _is_between_two(call) for call in calls.values()):
+        return False
+    present = Counter(call.number[0] for call in calls.values() if call.number)
+    return all(count == 1 or (group == WHOLE_JOB and count < world_size) for group, count in present.items())
+
+
+def _contradict(calls: dict[Rank, Call]) -> bool:
     """Only within one process group must calls agree, and a send rightly meets a receive."""
     kinds: dict[object, set[object]] = defaultdict(set)
-    for call in calls:
-        if call.number and call.number[0] is not None and not call.operation.startswith(("send", "recv", "coalesced")):
+    for call in calls.values():
+        if call.number and call.number[0] is not None and not _is_between_two(call):
             kinds[call.number[0]].add((call.operation, call.number))
     return any(len(each) > 1 for each in kinds.values())
 

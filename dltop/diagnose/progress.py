@@ -13,6 +13,7 @@ BUSY_SHARE, BUSY_GPU_PERCENT = 0.1, 50.0
 # A GPU that waits for other ranks is fully utilised, at a small share of its usual power or of its limit.
 WAITING_GPU_PERCENT, USUAL_POWER_SHARE, POWER_LIMIT_SHARE = 90.0, 0.5, 0.3
 LONG_WAIT_S = 2.0
+SHORTEST_EXCUSE_S = 10.0  # no stall is named sooner
 FIRST_READINGS_S = 6.0
 
 
@@ -65,7 +66,8 @@ def gpu_is_waiting(rank: Rank) -> bool:
 
 def excused_s(rank: Rank) -> float:
     """By the pauses at this place that the job has come back from."""
-    return HISTORY_FACTOR * ((rank.pause and rank.pause.longest_still_s) or 0.0)
+    seconds = HISTORY_FACTOR * ((rank.pause and rank.pause.longest_still_s) or 0.0)
+    return seconds if seconds >= SHORTEST_EXCUSE_S else 0.0
 
 
 def _has_a_busy_gpu(rank: Rank) -> bool:

@@ -102,7 +102,8 @@ def _each_warning_once(findings: list[Finding]) -> list[Finding]:
 
 def in_time(finding: Finding, for_s: float | None, hung_after_s: float) -> Finding:
     """One minute of an upload and one of a deadlock look the same. Without proof, only time tells them apart."""
-    return finding._replace(state="hung") if finding.state == "stalled" and (for_s or 0) >= hung_after_s else finding
+    is_due = finding.state == "stalled" and (for_s or 0) >= finding.excused_s + hung_after_s
+    return finding._replace(state="hung") if is_due else finding
 
 
 def diagnose(snapshot: Snapshot) -> Snapshot:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from dltop.probes import procfs
 from dltop.record import folder
+from dltop.record.reader import RunFileError, RunReader
 
 MOST_CHILDREN, MOST_DESCRIPTORS = 64, 1024
 # Whatever did this much in so many spells of training is part of the background.
@@ -26,13 +28,14 @@ class _Use(NamedTuple):
     cpu_s: float = 0.0
     bytes: float = 0.0
     calls: float = 0.0
+    steps: float = 0.0
 
 
 class Activity(NamedTuple):
     """Since the last look, and without the background."""
 
     busy: list[Helper]  # but for the training thread
-    children: list[int]
+    child_steps: bool
     advances_files: bool
 
 
@@ -41,6 +44,7 @@ class Helpers:
         self._pid = pid
         self._last: tuple[float, dict[Helper, _Use]] | None = None
         self._active_spells: Counter[Helper] = Counter()
+        self._files: set[str] = set()
         self._usual_files: set[str] = set()
         self._offsets: dict[str, int] = {}  # the furthest in each file, in this pause
 
@@ -52,9 +56,11 @@ class Helpers:
         self._active_spells.update(
             each
             for each, use in rates.items()
-            if counts and (use.cpu_s >= ACTIVE_CORES or use.bytes >= ACTIVE_BYTES_PER_S)
+            if counts and (use.cpu_s >= ACTIVE_CORES or use.bytes >= ACTIVE_BYTES_PER_S or use.steps > 0)
         )
-        self._usual_files, self._offsets = set(_open_files(self._pid)), {}
+        # A pause may have begun since the last step, so a file is training's only if it was open the time before, too.
+        before, self._files = self._files, set(_open_files(self._pid))
+        self._usual_files, self._offsets = before & self._files, {}
 
     def in_pause(self, now: float, trainer: int) -> Activity:
         new = {each: use for each, use in self._rates(now, trainer).items() if not self._is_usual(each, trainer)}
@@ -62,7 +68,7 @@ class Helpers:
         moved, calls = sum(use.bytes for use in new.values()), sum(use.calls for use in new.values())
         return Activity(
             [each for each, use in new.items() if use.cpu_s >= BUSY_CORES and each.id != trainer],
-            children,
+            any(use.steps > 0 for use in new.values()),
             moved >= IO_BYTES_PER_S and self._files_advance([self._pid, *children], moved >= BLOCK_BYTES * calls),
         )
 
@@ -81,7 +87,9 @@ class Helpers:
                 if stat.name == procfs.WORKER_NAME and stat.parent == pid:  # the rules for loaders judge these
                     continue
                 helper = Helper(child, stat.started_s)
-                uses[helper] = _Use(stat.cpu_s + stat.reaped_cpu_s, *_transferred(f"/proc/{child}/io"))
+                uses[helper] = _Use(
+                    stat.cpu_s + stat.reaped_cpu_s, *_transferred(f"/proc/{child}/io"), _steps_of(child)
+                )
                 if not self._is_usual(helper, trainer):
                     family += [pid for thread in procfs.thread_ids(child) for pid in procfs.children(child, thread)]
         (then, before), self._last = self._last or (now, {}), (now, uses)
@@ -123,3 +131,12 @@ def _open_files(pid: int) -> dict[str, str]:
         if path.startswith("/") and not path.startswith(("/proc/", "/sys/", "/dev/"))
         if path not in streams and not folder.pid_of(path)
     }
+
+
+def _steps_of(pid: int) -> int:
+    """A child may evaluate with a loader, and a run file, of its own."""
+    for link in procfs.descriptors(pid) or ():
+        if folder.pid_of(procfs.link(link)) == procfs.own_view_of(pid):
+            with suppress(RunFileError), closing(RunReader(link, header_only=True)) as reader:
+                return reader.words.batches + reader.words.optimizer_steps
+    return 0

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from contextlib import closing, suppress
 from math import inf
 from statistics import median_low
 from typing import NamedTuple
@@ -17,9 +16,7 @@ from dltop.keeper import novelty
 from dltop.keeper.helpers import Helpers
 from dltop.keeper.novelty import Novelty
 from dltop.probes import procfs
-from dltop.record import folder
 from dltop.record.fields import Prompt, Witness
-from dltop.record.reader import RunFileError, RunReader
 
 # A shorter pause is not worth a look at the threads and children.
 PAUSE_S = 3.0
@@ -61,7 +58,6 @@ class _Pause:
         self.began, self.sign = began, (began, Witness.BATCHES)
         self.stacks: dict[int, Novelty] = defaultdict(Novelty)
         self.commands: set[bytes] = set()
-        self.childrens_steps: dict[int, int] = {}
         self.memory: int | None = None
         self.helped_at = -inf
 
@@ -129,8 +125,7 @@ class WorkWatch:
             elif (command := procfs.read(f"/proc/{helper.id}/cmdline")) not in pause.commands:
                 pause.commands.add(command)
                 pause.saw(Witness.CHILDREN, facts.now)
-        before, pause.childrens_steps = pause.childrens_steps, {pid: _steps_of(pid) for pid in activity.children}
-        if any(steps > before.get(pid, 0) for pid, steps in pause.childrens_steps.items()):
+        if activity.child_steps:
             pause.saw(Witness.CHILDREN, facts.now)
         # Later on, growth may be a leak. Before the first step it is what loading looks like.
         if not facts.has_stepped and (stat := procfs.stat(self._pid)) and stat.rss:
@@ -139,12 +134,3 @@ class WorkWatch:
             elif stat.rss >= pause.memory + MEMORY_STEP_BYTES:
                 pause.memory = stat.rss
                 pause.saw(Witness.MEMORY, facts.now)
-
-
-def _steps_of(pid: int) -> int:
-    """A child may evaluate with a loader, and a run file, of its own."""
-    for link in procfs.descriptors(pid) or ():
-        if folder.pid_of(procfs.link(link)) == procfs.own_view_of(pid):
-            with suppress(RunFileError), closing(RunReader(link, header_only=True)) as reader:
-                return reader.words.batches + reader.words.optimizer_steps
-    return 0

@@ -637,6 +637,7 @@ class Finding(NamedTuple):
     file: str | None = None
     warning: bool = False  # the data is wrong. Its `state` is `healthy`, since it leaves the job's as it is
     evidence: str = ""  # what else was measured, beyond the room in `summary`
+    excused_s: float = 0.0  # of a stall's `for_s`, by earlier pauses at its place. Only the rest counts towards `hung`
 
 
 class Rank(NamedTuple):

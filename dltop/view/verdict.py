@@ -117,7 +117,8 @@ def _what_comes_next(snapshot: Snapshot) -> str:
     if snapshot.state in HALTED and any(rank.terminated for rank in snapshot.ranks) and snapshot.ended:
         return "SIGTERM then ended the job."
     due = snapshot.state == "stalled" and not snapshot.ended and snapshot.hung_after_s < DATED_UNTIL_S
-    return f"It counts as hung at {units.timer(snapshot.hung_after_s)}." if due else ""
+    excused_s = min((finding.excused_s for finding in snapshot.findings if finding.state == "stalled"), default=0.0)
+    return f"It counts as hung at {units.timer(excused_s + snapshot.hung_after_s)}." if due else ""
 
 
 def _joined(*sentences: str | None) -> str:

@@ -69,14 +69,27 @@ def test_a_stall_without_proof_is_hung_only_after_its_time_and_says_the_same(cod
 @pytest.mark.parametrize(
     "other",
     [
-        {"last_collective": Collective(7, True, "barrier", "1")},
         {"last_collective": Collective(7, True, "recv", "0")},
         {"last_collective": None, "main": IN_COLLECTIVE},
     ],
-    ids=["another group", "a receive", "no record"],
+    ids=["a receive", "no record"],
 )
 def test_different_calls_are_no_proof_unless_they_contradict(other):
     assert judged(peer(0, **in_call("all_reduce")), peer(1, **in_call("barrier") | other)).state == "stalled"
+
+
+@pytest.mark.parametrize(
+    ("groups", "state"), [("01", "hung"), ("0001", "hung"), ("1122", "stalled"), ("0011", "stalled")]
+)
+def test_calls_in_different_groups_are_proof_if_each_lacks_a_rank(groups, state):
+    calls = [Collective(7, True, "all_reduce", group) for group in groups]
+    ranks = [peer(n, **in_call("all_reduce") | {"last_collective": call}) for n, call in enumerate(calls)]
+    assert judged(*(each._replace(world_size=len(groups)) for each in ranks)).state == state
+
+
+@pytest.mark.parametrize(("seconds", "state"), [(500, "healthy"), (850, "stalled"), (900, "hung")])
+def test_what_an_earlier_pause_excuses_does_not_count_towards_hung(seconds, state):
+    assert judged(rank(main=SILENT, pause=still(seconds, longest_still_s=200))).state == state
 
 
 @pytest.mark.parametrize(("living", "state"), [(0, "hung"), (1, "stalled")])
