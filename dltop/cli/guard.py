@@ -28,6 +28,7 @@ from dltop.feed.local import LocalFeed
 from dltop.keeper.serving import OUTLIVED
 from dltop.probes import procfs
 from dltop.probes.exit_code import ExitWatch
+from dltop.record.gate import masked_text
 from dltop.record.signals import is_by
 from dltop.snapshot import units
 from dltop.snapshot.schema import HALTED, Failure, Finding, ProcessDump, Rank, Snapshot, ThreadStack
@@ -94,7 +95,7 @@ def _call(command: str, given: str, facts: dict[str, str]) -> tuple[int, list[st
         line.seek(0)
         status = subprocess.call(command, shell=True, stdin=line, stdout=output, stderr=output, env=os.environ | facts)
         output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_KEPT))
-        return status, output.read().decode(errors="replace").splitlines()
+        return status, masked_text("message", output.read().decode(errors="replace")).splitlines()
 
 
 def _relevant_stacks(feed: Feed, snapshot: Snapshot, finding: Finding | None) -> list[ProcessDump]:
@@ -134,7 +135,7 @@ class Guard:
         self._command, self._log = options.exec, log
         self._alerts = Alerts(options.on or DEFAULT_ALARMS, options.after or 0.0)
         self._stalls = Alerts(() if "stalled" in (options.on or ()) else HALTED, 0.0)  # these are only logged
-        self.saw_a_crash = False
+        self.saw_a_crash = False  # since the job last trained
         self._commands: list[threading.Thread] = []
         self._lost: set[str] = set()
         self._heard_at = time.monotonic()
@@ -168,7 +169,7 @@ class Guard:
                 self._act(feed, snapshot, self._alerts.raised(snapshot, time.monotonic()))
 
     def _act(self, feed: Feed | None, snapshot: Snapshot, events: Iterable[Event]) -> None:
-        self.saw_a_crash |= snapshot.state == "crashed"
+        self.saw_a_crash = snapshot.state == "crashed" or (self.saw_a_crash and snapshot.state != "healthy")
         for event in events:
             if event.kind == "alert":
                 self._alert(feed, snapshot, event)
@@ -251,8 +252,12 @@ def guard(options: Namespace) -> int:
                 watcher.see(feed, last)
                 watcher.see_trials(trials.new() if trials else ())
     exit_code = ending.settled(LAST_COMMAND_WAIT_S) if ending else None
-    asked_to_end = any(rank.terminated for rank in last.ranks) or is_by(signal.SIGINT, exit_code)
-    if process and exit_code and not (watcher.saw_a_crash or asked_to_end):
+    terminated = [rank for rank in last.ranks if rank.terminated]
+    unexplained = exit_code and not watcher.saw_a_crash and not is_by(signal.SIGINT, exit_code)
+    # A launcher raises when its ranks are ended. A sweep that has ended a trial has no reason to.
+    if unexplained and trials and all(rank.world_size == 1 for rank in terminated) and (own := trials.of_the_parent()):
+        watcher.see_trials(own)
+    elif unexplained and process and exit_code and not terminated:
         watcher.see_failure(process, exit_code)
     elif last.state == "gone" and exit_code is None:
         log.say("the job has ended, and how was not seen")

@@ -177,12 +177,15 @@ class LiveRank:
 
     def _as_ended(self, rank: Rank, now: float) -> Rank:
         # A script may try a Python that fails by design, as in `python -c "import apex" || …`.
-        is_the_job = self._is_root or self.recorded or self.family.member.has_torch
-        exit_code = self._exit.look() if is_the_job else None
+        is_a_try = self.is_guess and (rank.command == "-c" or not (self.recorded or self.family.member.has_torch))
+        if is_a_try and not self._is_root and not (rank.ending and rank.ending.exception):
+            return rank._replace(status="gone", ending=None)
+        exit_code = self._exit.look()
         if (exit_code == 0 or is_by(signal.SIGINT, exit_code)) and rank.ending is None:
             rank = rank._replace(status="finished", interrupted=rank.interrupted or exit_code != 0)
         elif exit_code and not is_by(signal.SIGINT, exit_code):
-            ending = (rank.ending or Failure("died", 0))._replace(exit_code=exit_code)
+            ending = rank.ending or Failure("died", 0)
+            ending = ending if rank.terminated else ending._replace(exit_code=exit_code)
             rank = rank._replace(status="died", ending=ending)
         before = self.last.memory if self.last else Memory()
         self._orphans = Orphans(self.family.member.workers, now)

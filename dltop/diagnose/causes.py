@@ -44,9 +44,10 @@ class Cause(NamedTuple):
         return self.of_loader(rank, loader) if self.of_loader and self.when(rank, loader) else None
 
     def finding(self, evidence: Evidence, rank: Rank, loader: Loader | None = None) -> Finding:
-        summary, fix, worker, sample, frame, for_s, named, _, file, proof, more = evidence
+        summary, fix, worker, sample, frame, for_s, named, _, file, proof, more, excused_s = evidence
         name, state = blamed.name if (blamed := named or loader) else None, "hung" if proof else self.state
-        excused_s = progress.excused_s(rank) if state == "stalled" and worker is None else 0.0
+        if state == "stalled" and worker is None:
+            excused_s += progress.excused_s(rank)
         finding = Finding(
             self.code, rank.rank, name, worker, sample, frame, summary, fix, state, rank.pid, rank.host, for_s,
             file, self.warning, more, excused_s,

@@ -77,7 +77,11 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
         # One rank that works vouches for those that may be waiting for it, by spinning or by polling.
         blocked = (rank for rank in absent if rank.main.blocked_on and not rank.main.blocked_on.timed)
         alone = next((r for r in blocked if stuck.is_stuck(r) and not progress.spins(r.main)), None)
-        return alone and ("stalled", _awaited(alone, waiting))
+        if alone is None:
+            return None
+        # It may wait for a lock that the other holds, so only the time in which none has moved makes it hung.
+        excused_s = progress.still_s(alone) - min(map(progress.still_s, running))
+        return "stalled", _awaited(alone, waiting)._replace(excused_s=excused_s)
     for_s = min(map(progress.still_s, running))
     if absent:
         return _absent(absent, waiting, unseen, for_s)

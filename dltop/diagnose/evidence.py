@@ -21,6 +21,7 @@ class Evidence(NamedTuple):
     file: str | None = None  # the sample's
     proof: bool = False  # of a hang: a fact that waiting cannot change
     more: str = ""  # further evidence, which the summary has no room for
+    excused_s: float = 0.0  # of `for_s`, beyond what the rank's earlier pauses excuse
 
 
 def sentence(phrase: str) -> str:

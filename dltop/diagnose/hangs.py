@@ -5,7 +5,7 @@ from __future__ import annotations
 from dltop.diagnose import remedies
 from dltop.diagnose.evidence import Evidence, doing, message_of, who
 from dltop.diagnose.progress import excused_s, spins
-from dltop.diagnose.stalls import HISTORY_FACTOR
+from dltop.diagnose.stalls import HISTORY_FACTOR, SPINNING_SHARE
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank, Stall, Worker
 
@@ -111,7 +111,8 @@ def empty_epochs(rank: Rank, loader: Loader) -> Evidence | None:
     else:
         fix = "Check the dataset's paths and filters, and that each rank and worker gets a shard."
     # A loop that sleeps between its tries may be waiting for files to arrive.
-    proof = count >= EMPTY_EPOCHS_PER_S * pause.for_s
+    never_sleeps = spins(rank.main) or (loader.wait_fraction or 0) >= SPINNING_SHARE
+    proof = never_sleeps and count >= EMPTY_EPOCHS_PER_S * pause.for_s
     return Evidence(summary, fix, frame=rank.main.frame, for_s=pause.for_s, proof=proof)
 
 

@@ -124,7 +124,7 @@ def duplicate_across_ranks(ranks: Sequence[Rank], findings: Sequence[Finding]) -
         found = [_same_in_ranks(group, each.name) for each in trained]
         if all(found) and (same := found[trained.index(loader)]):
             who = f"{deadlocks.names(same[0])} of one {replicas.kind} model"
-            summary = f"{who} get the same batches: {same[1]}, unless each keeps only its own part"
+            summary = f"{who} get the same batches: {same[1]}, unless each keeps its own part"
             return Evidence(summary, _split_among_ranks(loader), frame=loader.settings.frame, loader=loader)
     return None
 
@@ -137,7 +137,7 @@ def _split_among_ranks(loader: Loader) -> str:
         )
     if _checks(loader).replicas:
         return "Give the sampler each rank's own number: torch.distributed.get_rank(), not the local rank."
-    return "Use sampler=DistributedSampler(dataset) in place of shuffle=. Call its set_epoch(epoch) each epoch."
+    return "Use sampler=DistributedSampler(dataset) in place of shuffle=. Call set_epoch() each epoch."
 
 
 def same_order(rank: Rank, loader: Loader) -> Evidence | None:

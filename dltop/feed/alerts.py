@@ -40,6 +40,7 @@ class _Incident:
     since: float
     seen_at: float
     state: str
+    latest_start: float  # a rank that starts later is not part of it
     blamed: Process | None = None
     steps: dict[Process, int] = field(default_factory=dict)
     alerted: bool = False
@@ -85,7 +86,12 @@ class Alerts:
     def _raised(self, present: _Present, snapshot: Snapshot, now: float) -> list[Event]:
         events = []
         for key, (state, finding) in present.items():
-            incident = self._open.setdefault(key, _Incident(now, now, state))
+            ranks = _ranks(key, snapshot)
+            fresh = _Incident(now, now, state, max([snapshot.time, *(rank.started_at or 0 for rank in ranks.values())]))
+            incident = self._open.setdefault(key, fresh)
+            blamed = next((rank for process, rank in ranks.items() if process == _blamed(finding)), None)
+            if blamed and (blamed.started_at or 0) > incident.latest_start:  # the next trial, or the next attempt
+                incident = self._open[key] = fresh
             # How a job has ended lasts for ever.
             if not incident.alerted and (now - incident.since >= self._after_s or snapshot.ended):
                 incident.alerted = True

@@ -16,6 +16,7 @@ from dltop.keeper import novelty
 from dltop.keeper.helpers import Helpers
 from dltop.keeper.novelty import Novelty
 from dltop.probes import procfs
+from dltop.probes.exit_code import ExitWatch
 from dltop.record.fields import Prompt, Witness
 
 # A shorter pause is not worth a look at the threads and children.
@@ -60,6 +61,13 @@ class _Pause:
         self.commands: set[bytes] = set()
         self.memory: int | None = None
         self.helped_at = -inf
+        self._last_child: ExitWatch | None = None
+
+    def follows_a_failure(self, child: int) -> bool:
+        """Then it is a retry, even if it names another temporary file."""
+        failed = bool(self._last_child and self._last_child.look())
+        self._last_child = ExitWatch(child)
+        return failed
 
     def saw(self, witness: Witness, at: float) -> None:
         if at > self.sign[0]:
@@ -124,7 +132,8 @@ class WorkWatch:
             # A child's stack is out of sight, so its command stands for where it is.
             elif (command := procfs.read(f"/proc/{helper.id}/cmdline")) not in pause.commands:
                 pause.commands.add(command)
-                pause.saw(Witness.CHILDREN, facts.now)
+                if not pause.follows_a_failure(helper.id):
+                    pause.saw(Witness.CHILDREN, facts.now)
         if activity.child_steps:
             pause.saw(Witness.CHILDREN, facts.now)
         # Later on, growth may be a leak. Before the first step it is what loading looks like.

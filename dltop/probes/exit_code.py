@@ -24,6 +24,9 @@ class ExitWatch:
         self._pidfd: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (PIDFD_OPEN, pid, 0)))
         self._exit_code: int | None = None
 
+    def __del__(self) -> None:
+        self.close()
+
     def look(self) -> int | None:
         """Negative for a signal. None while it runs, and if the status was missed."""
         if self._exit_code is None and (status := self._wait_status()) is not None:

@@ -26,7 +26,11 @@ _LITERAL = re.compile(
 )
 _PEM = re.compile(r"-----BEGIN.*?(-----END[A-Z ]*-*|\Z)", re.DOTALL)
 _FAILED_COMMAND = re.compile(r"(Command ')(?:(.*)(' )(?=returned|died|timed out)|(.*))", re.DOTALL)  # it may be cut off
-_ADDRESS = re.compile(r"(?<![\w+.-])[A-Za-z][\w+.-]{0,15}://\S+|(?<=url: )/\S+|(?<=[\w/])\?[\w.%-]{1,64}=\S*")
+_BARE_HOST = r"(?:[a-z0-9-]{1,63}\.){1,8}(?:com|org|net|io|ai|dev)/"
+_ADDRESS = re.compile(
+    r"(?<![\w+.-])[A-Za-z][\w+.-]{0,15}://\S+|(?<=url: )/\S+|(?<=[\w/])\?[\w.%-]{1,64}=\S*"
+    rf"|(?<![\w/@:.-]){_BARE_HOST}\S+"
+)
 _LOGIN = re.compile(r"(?<![\w.-])[\w.-]+[:/][^\s/@]{1,64}@(?=[\w.-]+[:(]|(?![\w.-]*\.[A-Za-z])[\w.-]+(?:\s|$))")
 _MAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]+?(?:@|%40)((?:[\w-]{1,63}\.){1,8}[A-Za-z]\w+)")
 _WORD = re.compile(r"(?<![\w+/~@%:.-])[\w+/~@%:.-]*[\w+/]=*")
@@ -37,6 +41,8 @@ _PAIR = re.compile(
     rf"""(?<![\w/-])([\w-]+ ?= ?|--?[A-Za-z][\w-]* +(?!-)|[\w-]+['"]?: ?(?=[A-Za-z][A-Za-z_-]*\d[^\s/.:]*(?!\S)))"""
     rf"({_BARE})"
 )
+# As in `-pValue`, and a number in a dictionary that is too long for a count.
+_JOINED_VALUE = re.compile(r"""((?<!\S)-[A-Za-z](?=\w{6})|['"]: (?=\d{8}))\w[^\s,}]*""")
 _SECRET_KEY = rf"(?i:{names.SECRET_WORDS}|(?:api|access|private)[_ -]?key|(?<![a-z])(?:pw|pin)(?![\w-]))"
 # What follows a word such as `password`: all of a header's value, or one word of a sentence.
 _ANNOUNCED = re.compile(
@@ -61,6 +67,7 @@ _BEFORE_NAME = re.compile(
 )
 _BEFORE_MESSAGE = re.compile(r"(?:^\(?|(?:Error|Exception|Timeout|Disconnected)(?:: |\())$")
 _BEFORE_PATH = re.compile(r"(?:\[Errno \d+\] [^:]*: |[Ff]ile )$")
+_IN_A_COMMAND = re.compile(r" --?[A-Za-z]| .*://")
 _BEFORE_KEY = re.compile(r"sample (\([^)]*)?$")
 # The usual key, of short words and hashes. It is masked for each sample, so it gets a short cut.
 _PLAIN_KEY = re.compile(r"(?:(?:s3|gs)://)?(?:(?:[A-Za-z0-9]{0,15}|[0-9a-f]{16,})(?:[_./-]|\Z))*")
@@ -178,6 +185,7 @@ def _lines(text: str) -> str:
 
 def _sentence(line: str) -> str:
     line = _PAIR.sub(_pair, _requoted(_without_addresses(line), _quotation))
+    line = _JOINED_VALUE.sub(rf"\1{CUT}", line)
     return _without_words(line, lambda word: CUT if looks_random(word) else word)
 
 
@@ -199,6 +207,8 @@ def _quotation(body: str, before: str, after: str) -> str:
     if _HARMLESS.fullmatch(body) or (_TELLING_KEY.search(before) and _NAME.fullmatch(body)):
         return body
     if _BEFORE_PATH.search(before) and "\\n" not in body:
+        if _IN_A_COMMAND.search(body) or (" " in body and "/" not in body and not _file(body)):
+            return _command(body)  # it was run without a shell, or is no path at all
         return path(body) if "/" in body or names.is_data_file(body) or not looks_random(body) else CUT
     if file := _file(body):
         return file
@@ -269,6 +279,8 @@ def _without_addresses(text: str) -> str:
         address += CUT * found[0].startswith(CUT, len(address))
         if address.startswith("/"):  # of a request
             return path(f"http://host{address}").removeprefix("http://host") + found[0][len(address) :]
+        if re.match(_BARE_HOST, address):
+            return path(f"http://{address}").removeprefix("http://") + found[0][len(address) :]
         return ("" if address.startswith("?") else path(address)) + found[0][len(address) :]
 
     text = _LOGIN.sub(f"{CUT}@", _ADDRESS.sub(masked, text))

@@ -196,7 +196,7 @@ def replicas_of_a_split_model():
     train(DataLoader(ROWS[rank // 2 :: 2], 8), 1, replica(groups[rank % 2]))
 
 
-@case("duplicate-data", "unless each keeps only its own part", ranks=2)
+@case("duplicate-data", "unless each keeps its own part", ranks=2)
 def each_rank_keeps_its_part_of_a_batch():
     model, rank = replica(), dist.get_rank()
     for batch in DataLoader(ROWS, 8):

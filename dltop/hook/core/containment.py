@@ -111,7 +111,7 @@ def raised_by_signal_handler(link: TracebackType | None) -> bool:
     torch reports a dead worker this way. A frame is a handler's if it runs a registered handler's code.
     A handler may have just unregistered itself, so a frame that was given its caller's frame counts too.
     """
-    handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
+    handlers = [code_of(signal.getsignal(number)) for number in signal.valid_signals()]
     while link and link.tb_next:
         interrupted, link = link.tb_frame, link.tb_next
         values = (value for _, value in frame_locals.of(link.tb_frame, of_this_thread=True))
@@ -121,7 +121,7 @@ def raised_by_signal_handler(link: TracebackType | None) -> bool:
     return False
 
 
-def _code_of(handler: object) -> object:
+def code_of(handler: object) -> object:
     while type(handler) is functools.partial:
         handler = handler.func
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

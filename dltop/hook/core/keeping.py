@@ -28,10 +28,9 @@ class Keeping:
     def is_on(self) -> bool:
         return self._connection is not None
 
-    def begin(self, may_start: bool) -> None:
-        """Without `may_start`, only a keeper that runs already will do."""
+    def begin(self) -> None:
         with suppress(OSError):  # at a limit of descriptors
-            if not self.is_on and not self._offer() and may_start:
+            if not self.is_on and not self._offer():
                 starting.start()
                 self._offer()
 

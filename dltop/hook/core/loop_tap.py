@@ -258,6 +258,7 @@ class LoopTap(Generic[Iterator]):
         self.words[LOADER.thread_id] = threading.get_native_id()
         self.words[LOADER.background] = background
         if background:
+            self.run.thread_errors.listen()
             self._gaps = None
         elif self._gaps is None and gpu_gaps.cuda_in_use():
             self._gaps = self.slot.gaps = self.slot.gaps or gpu_gaps.GapTimer(self.region, self.run.tell_device)

@@ -19,6 +19,7 @@ class _Counter:
     def count(self) -> None:
         if current := run.current():
             current.file.header.words[HEADER.optimizer_steps] += 1
+            current.thread_errors.note_step()
 
 
 def count_in(torch: ModuleType) -> None:

@@ -11,14 +11,13 @@ import time
 from contextlib import suppress
 
 from dltop.debug_log import log
-from dltop.hook.core import containment, exit_status, frames, identity
+from dltop.hook.core import containment, endings, exit_status, frames, identity
 from dltop.hook.core.containment import contained
 from dltop.hook.core.keeping import Keeping
 from dltop.hook.core.rounds import Rounds
 from dltop.hook.core.slots import Slots
-from dltop.keeper import starting
 from dltop.record import copies, life
-from dltop.record.documents import About, Replicas, SavedFailure
+from dltop.record.documents import About, Replicas
 from dltop.record.format2 import HEADER, HISTORY_LANE
 from dltop.record.layout import WORD
 from dltop.record.writer import RunFile
@@ -32,6 +31,10 @@ class Run:
         self.file = RunFile(provisional=True)
         self.slots = Slots(self.file)
         self.about, self._keeping = About(), Keeping(self.file)
+        words = self.file.header.words
+        self.thread_errors = endings.ThreadErrors(
+            lambda: self.slots.batches + words[HEADER.optimizer_steps], lambda: words[HEADER.thread_id]
+        )
         self._joining: tuple[int, int] | None = None
         self._set_about(identity.with_rank(identity.describe_process()))
         self._rounds = Rounds(self.file, self.slots)
@@ -44,8 +47,8 @@ class Run:
         self._record_exit_status()
         if threading.get_native_id() == os.getpid():
             self.file.header.words[HEADER.holds_life] = life.hold(self.file.header.spans["life"])
-        # A process that adopts orphans can hide a keeper only while it is small, and has no other thread.
-        self._keeping.begin(may_start=starting.adopts_orphans())
+        # Now, while the process is small, has one thread, and has set no handler for the SIGCHLD that a start causes.
+        self._keeping.begin()
         self._rounds.start()
         self.switch.suspended_ns = self._rounds.switch.suspended_ns
 
@@ -63,7 +66,7 @@ class Run:
             about = identity.with_rank(identity.describe_process(), self._joining)
             self._set_about(about._replace(refusal=self.file.refusal, replicas=self.about.replicas))
             self.file.header.words[HEADER.provisional] = False
-            self._keeping.begin(may_start=True)
+            self._keeping.begin()
             self.file.header.words[HEADER.history_at] = self.file.add_lane(HISTORY_LANE)
             if self.file.refusal:
                 left = (
@@ -112,39 +115,21 @@ class Run:
 
     def _record_end(self) -> None:
         header, now = self.file.header, time.monotonic_ns()
-        if ending := _ending(now):
+        if ending := endings.of_process(now) or self.thread_errors.final:
             frames.save_failure(header, "ending", ending)
             self._rounds.switch.on = False  # what the job was last seen doing stays on record
-            self._keeping.begin(may_start=True)  # a crash in start-up is worth keeping too
+            self._keeping.begin()  # a crash in start-up is worth keeping too
         elif header.words[HEADER.provisional] and self.file.path:
             # Its status is not known yet, so the file stays, but as the first to be pruned.
             with suppress(OSError):
                 os.utime(self.file.path, (0, 0))
-        if isinstance(_last_error(), KeyboardInterrupt):
+        if isinstance(endings.last_error(), KeyboardInterrupt):
             header.words[HEADER.exit_status] = 128 + signal.SIGINT
         elif self._is_child:  # it will not call the C library's `exit`, and any other status would be its ending
             header.words[HEADER.status_awaited] = False
         header.words[HEADER.ended] = now
         self._keeping.end()
         self._record_exit_status()  # again, since the last handler runs first, and the copy must have the status
-
-
-def _last_error() -> BaseException | None:
-    """An interactive session outlives its errors."""
-    error = sys.exc_info()[1]
-    return getattr(sys, "last_value", None) if error is None and not hasattr(sys, "ps1") else error
-
-
-def _ending(now: int) -> SavedFailure | None:
-    """How the process is ending, unless that is normally."""
-    error = _last_error()
-    if isinstance(error, SystemExit):  # only a child of multiprocessing is still handling it
-        if not error.code:
-            return None
-        if not isinstance(error.__context__, Exception):  # mp.spawn turns an exception into exit status 1
-            return SavedFailure("died", now, exit_code=error.code & 255 if type(error.code) is int else 1)
-        error = error.__context__
-    return frames.with_error(SavedFailure("exit", now), error) if isinstance(error, Exception) else None
 
 
 lock = threading.RLock()

@@ -333,3 +333,54 @@ def test_ctrl_c_is_no_crash_and_the_report_names_it(guarded):
     until(lambda: has_ended(child.guard))
     assert "ALERT" not in child.log()
     assert all("stopped by Ctrl-C" in dltop("report", *flags).stdout for flags in ([], ["--list"]))
+
+
+SWEEP = """
+import dltop, os, signal, subprocess, sys, time
+def trial(code):
+    code = f"import dltop, os, time\\nfor _ in dltop.watch(range(100)): time.sleep(0.05); {code}"
+    subprocess.run([sys.executable, "-c", code])
+"""
+THREAD = """
+import dltop, threading, time
+def train():
+    for number in dltop.watch(range(200)):
+        time.sleep(0.02)
+    raise OSError("no more")
+thread = threading.Thread(target=train)
+thread.start(), thread.join()
+"""
+ENDS = {
+    "a sweep raises after it has pruned": (SWEEP + "trial('_ < 80 or os.kill(os.getpid(), 15)'); {}[1]", ["KeyError"]),
+    "a sweep is killed after a failure": (
+        SWEEP + "trial('1 / 0'); trial(''); os.kill(os.getpid(), 9)",
+        ["ZeroDivisionError", "SIGKILL"],
+    ),
+    "the thread that trains dies": (THREAD, ["OSError"]),
+    "another thread dies, and the job goes on": (THREAD + "list(dltop.watch(range(3)))", []),
+    "a handler raises on SIGTERM": (
+        SWEEP + "signal.signal(15, lambda *_: 1 / 0); list(dltop.watch(range(3))); os.kill(os.getpid(), 15); input()",
+        [],
+    ),
+    "an error was shown and survived": (
+        "import code, dltop; list(dltop.watch(range(3))); code.InteractiveInterpreter().runsource('1 / 0')",
+        [],
+    ),
+    "a one-liner only asks": (SWEEP + "subprocess.run([sys.executable, '-c', 'import torch; exit(1)']); trial('')", []),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ENDS)
+def test_each_crash_gets_one_alert_and_nothing_else_does(end):
+    code, causes = ENDS[end]
+    alerts = dltop("run", "--guard", sys.executable, "-c", code, status=None).stderr.split("ALERT")[1:]
+    assert len(alerts) == len(causes) and all(cause in alert for cause, alert in zip(causes, alerts, strict=True))
+
+
+@pytest.mark.slow
+def test_each_trial_of_several_ranks_gets_one_alert():
+    trial = 'for rank in 0 1; do RANK=$rank WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=$port "$@" & done; wait'
+    code = "import dltop; list(dltop.watch(range(3))); 1 / 0"
+    sweep = f"for port in 1 2 3; do {trial}; sleep 3; done"
+    assert dltop("run", "--guard", "sh", "-c", sweep, "sh", sys.executable, "-c", code).stderr.count("ALERT") == 3
