@@ -54,7 +54,7 @@ def _is_transform(call: Call) -> bool:
 def _holds_the_next(call: Call, below: Sequence[Call]) -> bool:
     """Whether it is a container: a library's object that leads to a transform or to the user's code, or an object of
     the user's that calls a transform itself."""
-    if not _is_transform(call):
+    if call.function not in OBJECT_CALLS:
         return False
     if package_of(call.file):
         return any(_is_transform(inner) or package_of(inner.file) is None for inner in below)

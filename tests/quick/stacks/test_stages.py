@@ -31,6 +31,11 @@ STACKS = {
     "Crop": [DATASET, own("augment"), own("__call__", "Crop")],
     "Standardize": [DATASET, COMPOSE, own("__call__", "Standardize"), PILLOW],
     "Flip": [DATASET, own("__call__", "Pipeline"), MODULE, own("forward", "Flip")],
+    "Blur": [
+        DATASET,
+        Call(f"{SITE}/torch/nn/modules/container.py", 5, "forward", "Sequential"),
+        own("forward", "Blur"),
+    ],
     "Encoder": [
         DATASET,
         own("forward", "Encoder"),
