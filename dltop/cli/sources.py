@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from dltop.cli import console, files
+from dltop.cli import console
 from dltop.collect.job import LiveJob, open_job
 from dltop.collect.jobs import discovery, left_behind
 from dltop.errors import DltopError
@@ -42,6 +42,8 @@ def any_run(options: Namespace, prefer_running: bool = False) -> LocalFeed:
     if options.file and options.file.isdecimal() and not os.path.exists(options.file):
         pid = int(options.file)
     elif options.file:
+        from dltop.cli import files
+
         with files.opened(options.file) as saved:
             return LocalFeed(open_job(files.job_in(saved)), patience(options))
     elif prefer_running and not pid and (options.in_slurm_job or discovery.own_jobs()):
@@ -77,5 +79,7 @@ def last_snapshot(source: str) -> Snapshot:
     if source.isdecimal() and not os.path.exists(source):
         with closing(LocalFeed(open_job(left_behind.latest(int(source))))) as feed:
             return settled(feed)
+    from dltop.cli import files
+
     with files.opened(source) as saved:
         return files.last_snapshot(saved)

@@ -228,7 +228,7 @@ def input_wait(rank: Rank, loader: Loader) -> Evidence:
             f"Make {hot_code(rank, 'fetching')} quicker. Whether more workers would help is not known.",
         )
     more = f"The workers fetch only {units.percent(busy_share(loader))} of the time. "
-    if cores.is_crowded(rank):
+    if cores.is_crowded(rank) and loader.batches_per_s:  # a busy host slows batches down, and does not stop them
         because, fix, more = cores.others_take(rank), cores.STOP_THE_OTHERS, f"{more}{cores.who_takes(rank)} "
     else:
         because = "batches come or go in bursts"

@@ -68,7 +68,7 @@ def all_cores_busy(cured=False, **settings):
 
 class Sharded(IterableDataset):
     def __init__(self, count, strict):
-        self.shards, self.strict = [f"part-{number}" for number in range(count)], strict
+        self.shards, self.strict = [f"part-{number}.tar" for number in range(count)], strict
 
     def __iter__(self):
         worker = get_worker_info()

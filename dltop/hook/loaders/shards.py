@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import PosixPath
 from typing import Any
 
 from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import bases_of, fields_of, module_of, name_of
+from dltop.record import names
 from dltop.record.ranks import place_from
 
 MAX_OBJECTS = 128
@@ -41,7 +43,8 @@ class _Walk:
         # A chain, a mix or a wrapper is as limited as its most limited part.
         groups = [_items(value) or [value] for value in list(fields.values())[:MAX_OBJECTS]]
         parts = [part for group in groups if _is_stream(group[0]) for part in group]
-        return min(filter(None, map(self.stream, parts)), default=None)
+        lists = (_length(value) for value in list(fields.values())[:MAX_OBJECTS] if _lists_files(value))
+        return min(filter(None, (*map(self.stream, parts), max(filter(None, lists), default=None))), default=None)
 
     def _webdataset(self, stages: list[object]) -> int | None:
         if not stages or not _derives_from(stages[0], "webdataset", "SimpleShardList"):
@@ -80,6 +83,14 @@ class _Walk:
             return total
         strategy = strategy if type(strategy) is str else "auto"
         return max(1, total // ranks) if strategy == "shards" or (strategy == "auto" and not total % ranks) else total
+
+
+def _lists_files(value: object) -> bool:
+    """A hand-written stream mostly gives each worker whole files. If it does not, the workers soon disprove it."""
+    items = _items(value)
+    return len(items) > 1 and all(
+        type(item) is PosixPath or (type(item) is str and ("/" in item or names.is_data_file(item))) for item in items
+    )
 
 
 def _is_stream(thing: object) -> bool:

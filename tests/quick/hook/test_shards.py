@@ -1,5 +1,7 @@
 """Counting a stream's shards. tests/frameworks/test_real_shards.py does so for the libraries' streams."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils.data import ChainDataset, IterableDataset, TensorDataset
@@ -15,8 +17,12 @@ class Stream(IterableDataset):
         raise NotImplementedError
 
 
+def files(count):
+    return [f"part-{number}.tar" for number in range(count)]
+
+
 def in_a_circle():
-    stream = Stream(shards=["a", "b"])
+    stream = Stream(parts=files(2))
     stream.source = Stream(parent=stream)
     return stream
 
@@ -24,11 +30,11 @@ def in_a_circle():
 @pytest.mark.parametrize(
     ("dataset", "shards"),
     [
-        (Stream(shards=["a", "b", "c"]), 3),
-        (Stream(source=Stream(shard_urls=("a", "b"))), 2),
-        (ChainDataset([Stream(shards=list("abcd")), Stream(shards=list("abc")), Stream()]), 3),
+        (Stream(anything=files(3), classes=["cat", "dog"]), 3),
+        (Stream(source=Stream(urls=("s3://bucket/a", Path("b")))), 2),
+        (ChainDataset([Stream(parts=files(4)), Stream(parts=files(3)), Stream()]), 3),
         (in_a_circle(), 2),
-        (Stream(files=["a", "b"], num_shards=8, shards="train-{0..9}.tar"), None),
+        (Stream(shards=["a", "b"], num_shards=8, urls="train-{0..9}.tar"), None),
         (Stream(shards=[]), None),
         (TensorDataset(torch.ones(2)), None),
     ],

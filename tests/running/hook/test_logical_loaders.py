@@ -150,6 +150,11 @@ def without_grad(loader):
             batch = next(batches, None)
         if batch is not None:
             yield batch
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def learn(batches):
+    for batch in batches:
+        model(batch).sum().backward()
+        optimizer.step()
 learn(train), learn(both)
 with torch.no_grad():
     evaluate(outer), evaluate(both)
@@ -167,7 +172,7 @@ for number, (batch, _) in enumerate(zip(train, without_grad(beside))):
         "Both": "train",
         "Outer": "validation",
         "Inner": "validation",
-        "Sloppy": None,
+        "Sloppy": "validation",
         "Encoded": None,
         "Skipped": None,
         "Beside": None,
