@@ -30,7 +30,7 @@ AT_ONCE = {"sleeps": 3, "tolerates": 2, "computes": 1}
 DEMO = ROOT / "demo" / "train.py"
 CORES = len(os.sched_getaffinity(0))
 SETTING = re.compile(r"\b(?:num_workers|prefetch_factor|in_order|persistent_workers)=\w+")
-PROMISE = re.compile(r"predicted (?:[\d.,]+ batches/s, )?(?:([\d.]+) to )?([\d.]+) times as fast")
+PROMISE = re.compile(r"(?:prediction is ([\d.]+) to|predicted [\d.,]+ batches/s,) ([\d.]+) times as fast")
 # Each job is forked from a process that has torch already, which saves seconds a run.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["torch", "torch._dynamo"])
@@ -57,19 +57,19 @@ CASES = {
     "six_loaders": Case("too-few-workers"),
     "slow_start": Case("worker-startup", period=20),
     "rare_slow_sample": Case("slow-sample", period=50),
-    "one_shard": Case("idle-workers", "at least 4 shards"),
+    "one_shard": Case("idle-workers", "at least 4 like shards"),
     "slow_sampler": Case("slow-sampler", "ahead"),
     "frequent_saves": Case("step-overhead", "less often"),
     "collecting": Case("gc-pauses", "gc.freeze()", kind="tolerates"),
     "rival_thread": Case("gil-contention", "another process", kind="tolerates"),
-    "new_iterator": Case("iterator-restarted", "iterator once", kind="tolerates"),
+    "new_iterator": Case("iterator-restarted", "once, outside the loop", kind="tolerates"),
     "one_busy_worker": Case("too-few-workers", kind="computes"),
     "gpu_hides_half": Case("too-few-workers", kind="computes"),
     "gpu_spins": Case("too-few-workers", kind="computes"),
     "all_cores_busy": Case("cpu-saturated", "cheaper", kind="computes"),
-    "busy_host": Case("cpu-saturated", "Stop the other processes", kind="computes", rivals=True),
-    "many_tensors": Case("slow-handoff", "join them", kind="tolerates"),
-    "thread_pools": Case("thread-oversubscription", "one thread", kind="computes"),
+    "busy_host": Case("cpu-saturated", "Stop them", kind="computes", rivals=True),
+    "many_tensors": Case("slow-handoff", "Join its", kind="tolerates"),
+    "thread_pools": Case("thread-oversubscription", "set_num_threads(1)", kind="computes"),
     "demo slow-read": Case("too-few-workers", kind="computes", fault="slow-read", options=("--workers", "1")),
     "demo slow-start": Case("worker-startup", kind="computes", fault="slow-start", period=16),
     "demo slow-sample": Case("slow-sample", "Trim", kind="computes", seconds=15, fault="slow-sample"),
@@ -164,7 +164,7 @@ def follow(name):
         with suppress(TooLittleData):
             if finding.code == "cpu-saturated" and (tuning := feed.tune(rank, None)).gain > HELPS:
                 problems.append(f"tune disagrees: {tuning.verdict}")
-        if rivals and not any(f"PID {process.pid}," in finding.summary for process in rivals):
+        if rivals and not any(f"PID {process.pid}," in finding.evidence for process in rivals):
             problems.append(f"no rival is named: {finding.summary}")
         advice = next((loader.advice for loader in rank.loaders if loader.name == finding.loader), None)
     with running(name, case, settings, cured=bool(case.cure)) as feed:
@@ -173,7 +173,7 @@ def follow(name):
     gain, promised, error = after / before, "-", "-"
     if gain < HELPS and not case.limited:
         problems.append("the advice did not help")
-    if settings and (promise := PROMISE.search(finding.fix)):
+    if settings and (promise := PROMISE.search(f"{finding.evidence} {finding.fix}")):
         least, most = float(promise[1] or promise[2]), float(promise[2])
         promised = f"{least} to {most}" if promise[1] else str(most)
         error = "-" if case.limited else f"{advice.gain / gain - 1:+.0%}"
