@@ -84,7 +84,7 @@ CASES = {
     "batch-lost": [rank(loader(each={"state": "idle", "for_s": 9.0}, queue=Queue(4, 4, None, 1), **WAITING))],
     "main-stalled": [rank(main=SILENT, pause=still(25))],
     "main-spinning": [rank(main=SPINNING, pause=still(65))],
-    "empty-epochs": [rank(loader(empty_epochs=90), pause=still(12))],
+    "empty-epochs": [rank(loader(empty_epochs=90), pause=still(12, alone=True))],
     "collective-mismatch": [peer(0, **in_call("all_reduce")), peer(1, **in_call("barrier"))],
     "rank-mismatch": [
         peer(0, loader(epoch_counts=(EpochCount(1, 41, False),)), main=IN_COLLECTIVE, pause=still(25)),

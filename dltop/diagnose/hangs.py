@@ -110,9 +110,9 @@ def empty_epochs(rank: Rank, loader: Loader) -> Evidence | None:
         fix = "Lower batch_size or set drop_last=False; or see why there are so few samples."
     else:
         fix = "Check the dataset's paths and filters, and that each rank and worker gets a shard."
-    # A loop that sleeps between its tries may be waiting for files to arrive.
+    # A loop that sleeps between its tries may be waiting for files to arrive, or for a thread or child to refill.
     never_sleeps = spins(rank.main) or (loader.wait_fraction or 0) >= SPINNING_SHARE
-    proof = never_sleeps and count >= EMPTY_EPOCHS_PER_S * pause.for_s
+    proof = (never_sleeps or bool(pause.alone)) and count >= EMPTY_EPOCHS_PER_S * pause.for_s
     return Evidence(summary, fix, frame=rank.main.frame, for_s=pause.for_s, proof=proof)
 
 

@@ -530,6 +530,7 @@ class Pause(NamedTuple):
     helped: bool | None = False  # a thread or a child that was idle in training is busy; None until that is measured
     dead_child: Failure | None = None  # one that failed, while the training thread waits on other processes
     live_children: int | None = None  # beside that one
+    alone: bool | None = None  # it has no other Python thread, and no child but for workers
 
 
 class Collective(NamedTuple):

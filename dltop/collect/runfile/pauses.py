@@ -36,15 +36,15 @@ class Pauses:
             return None
         if family is None or now - words.alive_at < KEEPER_LATE_NS:
             noted = words.still_since / 1e9, words.witness, words.places, words.longest_still_ns / 1e9, words.helped > 0
-            return _pause(reader, now, thread_id, Work._make(noted))
+            return _pause(reader, now, thread_id, family, Work._make(noted))
         if self._own:
-            return _pause(reader, now, thread_id, self._own.look(now))
+            return _pause(reader, now, thread_id, family, self._own.look(now))
         self._own = RecordedWork(reader, family.main.pid, family.thread)
         reader.header.update()
-        return _pause(reader, now, thread_id, self._own.look(now))._replace(helped=None)  # rates take two looks
+        return _pause(reader, now, thread_id, family, self._own.look(now))._replace(helped=None)  # rates take two looks
 
 
-def _pause(reader: RunReader, now: int, thread_id: int | None, work: Work) -> Pause:
+def _pause(reader: RunReader, now: int, thread_id: int | None, family: Family | None, work: Work) -> Pause:
     words, saved, batch_at, worked_at = reader.words, reader.stacks.value, _batch_at(reader), int(work.since * 1e9)
     since = max(batch_at, worked_at, words.ended if now > words.ended else 0)
     thread = next((t for t in saved.threads if t.thread_id == thread_id), None) if saved and saved.at >= since else None
@@ -56,6 +56,7 @@ def _pause(reader: RunReader, now: int, thread_id: int | None, work: Work) -> Pa
         longest_still_s=max(0.0, work.usual_s),
         handling=failure_of(thread.handling._replace(at=now), now, 0) if thread and thread.handling else None,
         helped=work.helped,
+        alone=len(saved.threads) == 1 and not (family and family.member.children) if saved else None,
     )
 
 

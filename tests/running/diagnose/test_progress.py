@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 
@@ -316,3 +317,25 @@ def test_a_rank_that_another_feeds_is_healthy(impatient, spawn):
     with watching(torchrun(spawn, "fed").pid) as feed:
         snapshot = snapshot_where(feed, sound)
     assert snapshot.state == "healthy" and snapshot.ranks[1].pause.still_s < 7
+
+
+@slow
+@pytest.mark.parametrize(("producer", "state"), [("", "hung"), ("threading.Timer(999, print).start()", "stalled")])
+def test_empty_epochs_are_no_proof_while_a_thread_could_refill_the_stream(spawn, producer, state):
+    code = f"""
+import dltop, threading, time
+rows = list(range(9))
+class Rollouts:
+    def __iter__(self):
+        while rows:
+            yield rows.pop()
+{producer}
+source = dltop.watch(Rollouts())
+list(source), print("READY", flush=True)
+while not list(source):
+    time.sleep(0.1)
+"""
+    child = spawn([sys.executable, "-c", code])
+    child.line("READY")
+    with watching(child.pid) as feed:
+        assert diagnosed(feed, "empty-epochs").state == state
