@@ -11,7 +11,7 @@ from dltop.snapshot import units
 from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
 
 # A job that handles a worker's death has had this long to take its next step.
-RECOVERY_S = 10.0
+RECOVERY_S, AGAIN_WITHIN_S = 10.0, 60.0
 WORTH_TELLING_S = 1.0
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
 # Reading the wrong bytes of an open file cannot raise these.
@@ -34,6 +34,12 @@ def _uncaught(rank: Rank, loader: Loader, kinds: tuple[str, ...]) -> Failure | N
         return None
     final = failure.kind == "died" and (failure.ago_s >= RECOVERY_S or not rank.hooked)
     return failure if final or not rank.running or rank.main.phase == "exiting" else None
+
+
+def _again(rank: Rank, loader: Loader) -> Failure | None:
+    """A loop that begins anew after each death, and meets the next, has not got over it."""
+    death = loader.failure
+    return death if death and rank.running and (loader.errors or 0) > 1 and death.ago_s < AGAIN_WITHIN_S else None
 
 
 def _death_seen_from_outside(loader: Loader) -> Failure | None:
@@ -72,7 +78,9 @@ def _death_advice(rank: Rank, exit_code: int | None, death: Failure | None = Non
 
 def worker_died(rank: Rank, loader: Loader) -> Evidence | None:
     on_record = loader.failure is not None and loader.failure.kind == "died"
-    death = _uncaught(rank, loader, ("died",)) if on_record else _death_seen_from_outside(loader)
+    death = (
+        (_uncaught(rank, loader, ("died",)) or _again(rank, loader)) if on_record else _death_seen_from_outside(loader)
+    )
     return death and _of_death(rank, death)
 
 

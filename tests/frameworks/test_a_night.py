@@ -20,7 +20,7 @@ def test_one_alert_and_a_report_that_places_a_spell_six_minutes_later(spawn, run
 
     run(script("framework_data.py", tmp_path))
     lets("fine", 0)
-    guard = ["--guard", "--exec", f"cat >> {tmp_path}/alerts"]
+    guard = ["--guard", "--hung-after", "25", "--exec", f"cat >> {tmp_path}/alerts"]
     with open(tmp_path / "log", "wb") as log:
         job = spawn(
             [*DLTOP, "run", *guard, "--", *TORCHRUN, JOBS / "framework_data.py", "lightning", "night", tmp_path],

@@ -13,7 +13,7 @@ MEASURED_S = 100
 STAGES = {
     "v1": {"augment": "ElasticTransform", "read": "pil_loader"},
     "v2": {"augment": "ElasticTransform", "read": "pil_loader"},
-    "timm": {"augment": "RandAugment"},
+    "timm": {"augment": "AugmentOp"},
     "albumentations": {"augment": "ElasticTransform", "read": "read_photo"},
     "lightning": {"augment": "ElasticTransform", "read": "pil_loader"},
     "trainer": {"augment": "ElasticTransform"},

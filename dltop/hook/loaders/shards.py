@@ -40,6 +40,8 @@ class _Walk:
             return self._webdataset(_items(fields.get("pipeline")))
         if _derives_from(dataset, "datasets", "IterableDataset"):
             return self._for_this_rank(self._examples(fields.get("_ex_iterable")), fields.get("_distributed"))
+        if _derives_from(dataset, "webdataset", "ResampledShards"):
+            return None  # they feed any number of workers
         # A chain, a mix or a wrapper is as limited as its most limited part.
         groups = [_items(value) or [value] for value in list(fields.values())[:MAX_OBJECTS]]
         parts = [part for group in groups if _is_stream(group[0]) for part in group]
@@ -48,7 +50,7 @@ class _Walk:
 
     def _webdataset(self, stages: list[object]) -> int | None:
         if not stages or not _derives_from(stages[0], "webdataset", "SimpleShardList"):
-            return self.stream(stages[0]) if stages else None  # resampled shards feed any number of workers
+            return self.stream(stages[0]) if stages else None
         lists = sys.modules.get("webdataset.shardlists")
         by_worker, by_node = (vars(lists).get(name) if lists else None for name in ("split_by_worker", "split_by_node"))
         total = _length(self._fields(stages[0]).get("urls"))

@@ -92,6 +92,12 @@ def test_what_an_earlier_pause_excuses_does_not_count_towards_hung(seconds, stat
     assert judged(rank(main=SILENT, pause=still(seconds, longest_still_s=200))).state == state
 
 
+@pytest.mark.parametrize(("errors", "code"), [(1, "errors-skipped"), (2, "worker-died")])
+def test_a_workers_death_that_the_loop_survives_is_a_crash_if_it_comes_again(errors, code):
+    death = Failure("died", 5, batches_since=9, worker=1, exit_code=-9)
+    assert judged(rank(loader(failure=death, errors=errors))).findings[0].code == code
+
+
 @pytest.mark.parametrize(("living", "state"), [(0, "hung"), (1, "stalled")])
 def test_a_wait_for_a_child_that_has_died_is_proof_if_no_other_could_answer(living, state):
     pause = still(25, dead_child=Failure("died", 0, pid=77, exit_code=-9), live_children=living)
