@@ -44,7 +44,8 @@ def test_a_stuck_download_is_named_through_a_shell(holder, shard):
     with watching(holder("reads_a_download", shard, hooked=False).pid, 2) as feed:
         finding, worker = blocked_on_file(feed)
     assert (finding.worker, finding.file) == (1, shard)
-    assert f"(PID {worker.children[-1].pid}), on sample 77 ({shard})" in finding.summary
+    assert f"(PID {worker.children[-1].pid}), on sample 77 (" in finding.summary
+    assert f"/{os.path.basename(shard)})" in finding.summary
     assert [child.name for child in worker.children] == ["sh", "cat", "cat"]
     assert worker.blocked_on.peer.pid == worker.children[-1].pid
     assert f"cat (PID {worker.children[-1].pid})" in finding.fix

@@ -115,4 +115,4 @@ def test_the_guard_alerts_on_a_warning(tmp_path):
         "list(torch.utils.data.DataLoader(Lines(), 8, num_workers=2, multiprocessing_context='fork'))"
     )
     done = run([*HOOKED[:-1], "--guard", "--on", "duplicate-data", "--", sys.executable, "-c", code])
-    assert done.stderr.count("ALERT duplicate-data") == 1 and "50% of the batches" in " ".join(done.stderr.split())
+    assert done.stderr.count("ALERT duplicate-data") == 1 and "50% are repeats" in " ".join(done.stderr.split())

@@ -27,7 +27,7 @@ def test_the_terminal_gets_no_escape_from_the_job_and_only_16_colours(tmp_path, 
     dump = ProcessDump(0, 1004, "worker 3", (stack,), "py-spy", stalled=True, host="node")
     command = [*DLTOP, "replay", recorded(tmp_path / "session", hung(name=HOSTILE), dumps=[dump])]
     with Terminal(command + ["--ascii", "--no-mouse"] * plain, {"NO_COLOR": "1"} if plain else {}) as terminal:
-        terminal.shows("STALLED")
+        terminal.shows("HUNG")
         for key, words in (("f", "Fix:"), ("f", "Workers"), ("d", "STALLED"), ("?", "Keys")):
             terminal.type(key)
             terminal.shows(words)
