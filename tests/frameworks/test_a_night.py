@@ -34,7 +34,7 @@ def test_one_alert_and_a_report_that_places_a_spell_six_minutes_later(spawn, run
     until(lambda: "the command exited" in (tmp_path / "log").read_text())
     job.stop()
     shutil.rmtree(runs)
-    report = until(lambda: (found := dltop_json("report"))["state"] == "crashed" and found)
+    report = until(lambda: (found := dltop_json("report"))["state"] == "gone" and found)  # the keeper died with it
     print(dltop("report").stdout, (tmp_path / "log").read_text()[-3000:])
     (alert,) = map(json.loads, (tmp_path / "alerts").read_text().splitlines())
     spell, hang = (past for past in report["earlier"] if past["lost_s"] and past["finding"]["state"] != "healthy")
