@@ -10,6 +10,7 @@ from dltop.snapshot.schema import Period, Step, StepLine
 
 FEW_BATCHES, NO_STEP_MS = 4, 1.0  # quicker steps skip batches, as a resume does
 LATEST = 3
+MOST_OVERRUN = 0.25  # the ends of a long call are known only roughly, which would swamp the few steps beside it
 # A change that has lasted for nine tenths of the run has become the usual.
 QUICK_SHARE, QUICK_WITHIN, QUICK_FOR_S = 0.1, 1.25, 4.0
 SAME_SIZE_FACTOR = 1.25
@@ -18,6 +19,8 @@ SAME_SIZE_FACTOR = 1.25
 def step_ms(period: Period) -> float | None:
     """For each batch. One long call between two batches is not the step."""
     ledger = period.ledger
+    if period.overrun > MOST_OVERRUN:
+        return None
     share = ledger.step - max(0.0, period.overrun - ledger.pause - ledger.gc - ledger.ranks)
     ms = share * ledger.seconds * 1000 / period.batches if period.batches >= FEW_BATCHES else 0
     return ms if ms >= NO_STEP_MS else None

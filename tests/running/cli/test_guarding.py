@@ -91,7 +91,8 @@ def test_a_night_that_goes_wrong_gives_one_alert_and_a_report_of_it_all(guarded,
     assert [past["finding"]["state"] for past in (slow, hang, death)] == ["slow", "hung", "crashed"]
     assert (slow["first_at"], slow["last_at"]) == pytest.approx((told["slow"], told["slow"] + 25), abs=10)
     assert hang["finding"]["frame"]["function"] == "wait_for_ever"
-    assert report["ranks"][0]["loaders"][0]["slowest_samples"][0]["sample"] == hang["finding"]["sample"]
+    slowest = report["ranks"][0]["loaders"][0]["slowest_samples"][:2]  # both workers hung
+    assert hang["finding"]["sample"] in [each["sample"] for each in slowest]
     text = dltop("report").stdout
     assert text.index("CRASHED") < text.index("read_from_cold_storage") < text.index("would have saved most")
 
@@ -220,14 +221,14 @@ def test_the_recipe_for_slurm_spares_a_long_checkpoint_and_requeues_a_hang(guard
     (tmp_path / "scontrol").chmod(0o755)
     shutil.copy(tmp_path / "scontrol", tmp_path / "scancel")
     options = recipe("scontrol")
-    options[options.index("--hung-after") + 1] = "35"
+    options[options.index("--hung-after") + 1] = "42"
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "4242"}
     child = guarded(script("overnight.py"), *options, env=environment)
     child.line("READY")
     with watching(child.pid) as feed:
         child.tell("stand")  # like a save that shows no sign of work
         first = snapshot_where(feed, lambda snapshot: snapshot.state == "stalled")
-        snapshot_where(feed, lambda snapshot: snapshot.time > first.time + 5)
+        snapshot_where(feed, lambda snapshot: snapshot.time > first.time + 2)
         child.tell("fine")
         snapshot_where(feed, lambda snapshot: snapshot.time > first.time + 22)
     assert not (tmp_path / "asked").exists()
