@@ -10,6 +10,7 @@ from dltop.snapshot.schema import Period, Step, StepLine
 
 FEW_BATCHES, NO_STEP_MS = 4, 1.0  # quicker steps skip batches, as a resume does
 LATEST = 3
+SAMPLED_ENOUGH_MS = 500  # a period that is nearly all waiting has too few samples of the step to compare others with
 MOST_OVERRUN = 0.25  # the ends of a long call are known only roughly, which would swamp the few steps beside it
 # A change that has lasted for nine tenths of the run has become the usual.
 QUICK_SHARE, QUICK_WITHIN, QUICK_FOR_S = 0.1, 1.25, 4.0
@@ -50,7 +51,8 @@ def _ms_by_line(periods: Sequence[Period]) -> dict[object, float]:
 class Steps:
     def __init__(self, history: Sequence[Period]) -> None:
         self._timed = [(period, ms) for period in history if (ms := step_ms(period))]
-        self.quickest_ms = min((ms for _, ms in self._timed), default=None)
+        self._sure = [(period, ms) for period, ms in self._timed if ms * period.batches >= SAMPLED_ENOUGH_MS]
+        self.quickest_ms = min((ms for _, ms in self._sure), default=None)
 
     def lately(self, step: Step) -> Step:
         """The middle one of the latest periods is the present step, so a single long one does not count."""
@@ -64,7 +66,7 @@ class Steps:
         """Adds the period's times to `step`, and to its lines."""
         if (ms := step_ms(period)) is None:
             return step
-        alike = [pair for pair in self._timed if compared and _are_alike(pair[0], period)]
+        alike = [pair for pair in self._sure if compared and _are_alike(pair[0], period)]
         usual_ms = quantile(((each_ms, each.ledger.seconds) for each, each_ms in alike), QUICK_SHARE)
         # A job that begins slowly, as while it compiles, has not slowed down.
         quick = [
