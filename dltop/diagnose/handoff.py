@@ -8,6 +8,7 @@ MANY_TENSORS = 16
 LARGE_BYTES = 256 << 10
 # The CPU time that a worker's helper threads use for a batch is well under this.
 SENDING_MS, SENDING_TENSOR_MS = 2.0, 1.0
+SENDING_FACTOR = 4.0  # of the timed hand-off, which leaves out waking the threads and writing to the pipe
 
 
 def send_ms(loader: Loader) -> float:
@@ -28,8 +29,10 @@ def is_small(loader: Loader) -> bool:
 
 def only_sends(loader: Loader) -> bool:
     """Whether a worker's other threads use no more CPU than sending its batches explains."""
-    side_ms = loader.side_cpu_ms
-    return side_ms is not None and side_ms < SENDING_MS + SENDING_TENSOR_MS * (loader.batch_tensors or 0)
+    side_ms, timed_ms = loader.side_cpu_ms, loader.stage_ms.handoff
+    # The time by the clock grows on a busy host, and the fixed allowance is too much for a quick machine.
+    allowed_ms = SENDING_MS + SENDING_TENSOR_MS * (loader.batch_tensors or 0)
+    return side_ms is not None and side_ms < _least(allowed_ms, timed_ms and SENDING_FACTOR * timed_ms)
 
 
 def _least(wall_ms: float | None, cpu_ms: float | None) -> float:

@@ -75,7 +75,7 @@ class Sharded(IterableDataset):
         mine = self.shards[worker.id :: worker.num_workers]
         if self.strict and not mine:
             raise ValueError("fewer shards than workers")  # as WebDataset does
-        for index in itertools.count() if mine else ():
+        for index in itertools.count(worker.id, worker.num_workers) if mine else ():
             time.sleep(0.04)
             yield index
 

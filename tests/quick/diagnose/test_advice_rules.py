@@ -137,3 +137,10 @@ def test_a_loop_that_throws_its_batches_away_is_told_so(step_ms, facts, discards
 def test_only_what_can_be_pinned_is_unpinned(pinnable, advised):
     on_gpu = loader(gpu_idle=GpuIdle(0, 0, 0), batch_bytes=64 * MIB, pinnable_bytes=pinnable)
     assert bool(judged(rank(on_gpu)).findings) == advised
+
+
+@pytest.mark.parametrize(("side_cpu_ms", "code"), [(1.6, "thread-oversubscription"), (0.3, "cpu-saturated")])
+def test_a_pool_is_told_from_the_threads_that_send_even_where_a_batch_takes_two_milliseconds(side_cpu_ms, code):
+    stages = Stages(0.005, 2.1, 0.01, 0.14, 0.03, None, 1.2, 1.0)
+    quick = starved({**BURNING, "active_threads": 16}, stage_ms=stages, side_cpu_ms=side_cpu_ms)
+    assert first(quick, cpu=NO_CORES).code == code
