@@ -55,7 +55,7 @@ def processes_of(rank: Rank, recorded: RecordedRank | None) -> list[Wanted]:
                 label += f" of {loader.name}" if len(rank.loaders) > 1 else ""
                 saved = lanes[worker.id].stacks.value if worker.id in lanes and worker.id is not None else None
                 found.append(wanted(worker, label, worker.stalled, saved))
-    return found
+    return found + [wanted(child, "child process", False, None) for child in rank.producers if not child.thread]
 
 
 def take_all(

@@ -15,11 +15,13 @@ from dltop.collect.outside_progress import OutsideProgress, UsualGpu
 from dltop.collect.probing import Probes
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.orphans import Orphans
+from dltop.collect.processes.producers import Producers
 from dltop.collect.processes.resources import Machine, Resources
 from dltop.collect.processes.vitals import LOOK_CLOSER_S
 from dltop.collect.profile.hot_lines import Profiler, Target
 from dltop.collect.runfile.rank import RecordedRank
 from dltop.collect.unhooked import UnhookedLoader
+from dltop.measure.gpu import bounded
 from dltop.measure.series import Rate
 from dltop.probes import procfs, waiting
 from dltop.probes.exit_code import ExitWatch
@@ -44,6 +46,11 @@ def _sampler_is_slow(loader: Loader) -> bool:
     return (loader.stage_ms.sampler or 0) > (loader.stage_ms.wait or 0) / 2
 
 
+def _waits_for_producers(rank: Rank) -> bool:
+    in_the_loop = any(line.waits_on == "producer" for line in rank.step.lines)
+    return bool(rank.producers) and (in_the_loop or not rank.feeds_itself)
+
+
 class LiveRank:
     def __init__(self, member: Member, host: Machine, probes: Probes, is_root: bool) -> None:
         self._is_root = is_root
@@ -57,6 +64,7 @@ class LiveRank:
         self._unhooked = UnhookedLoader(probes)
         self._progress = OutsideProgress(member.stat.pid)
         self._exit = ExitWatch(member.stat.pid)
+        self._producers = Producers(self.family)
         self._usual_gpu = UsualGpu()
         self._helpers = Rate(5.0)
         self._activity: list[tuple[float, dict[int, waiting.Activity]]] = []
@@ -145,7 +153,7 @@ class LiveRank:
         rank = rank._replace(pid=family.main.pid, observed_s=now - self._attached_at)
         if rank.status == "finished" and not self._ended:  # its exit status is still to come
             rank = rank._replace(status="running", main=rank.main._replace(state="exiting", phase="exiting"))
-        self.last = self._with_probes(rank, now, profile_from) if rank.running else self._as_ended(rank, now)
+        self.last = bounded(self._with_probes(rank, now, profile_from)) if rank.running else self._as_ended(rank, now)
         return self.last
 
     def _from_outside(self, now: float) -> Rank:
@@ -199,10 +207,17 @@ class LiveRank:
         starved = [loader for loader in starved if not any(w.pid in self._probes.suspects for w in loader.fetchers)]
         targets = [target for loader in starved for target in self._busy_processes(loader)]
         unsampled = [t for loader in starved if self._needs_py_spy(loader) for t in self._busy_processes(loader)]
+        rank = self._with_producers(rank, now)
+        if rank.producers and rank.hot_lines:  # only the hook knows which threads those are
+            unsampled = []
+        elif (rank.wait_fraction or 0) >= profile_from and _waits_for_producers(rank):
+            unsampled = [
+                Target(w.pid, (w.cpu_percent or 0) / 100, feeds=True) for w in rank.producers if w.pid and not w.thread
+            ]
         self._profiler.update(now, unsampled, main_too=not rank.hooked and self.family.member.has_torch)
         about = self.recorded.about if self.recorded else None
         helpers = self._helpers.per_s(0) if self.family.member.others else 0.0
-        gpu = self._resources.gpu(about and about.gpu_uuid, about and about.gpu_name)
+        gpu = self._resources.gpu(now, about and about.gpu_uuid, about and about.gpu_name, rank.world_size > 1)
         hot_lines = (self._profiler.hot_lines if unsampled or not rank.hooked else ()) or rank.hot_lines
         source = self._profiler.with_source
         return self._with_main(rank, now)._replace(
@@ -217,6 +232,15 @@ class LiveRank:
             step=rank.step._replace(lines=tuple(line._replace(frame=source(line.frame)) for line in rank.step.lines)),
             stack_problem=self._probes.stack_problem,
         )
+
+    def _with_producers(self, rank: Rank, now: float) -> Rank:
+        has_no_workers = not any(loader.fetchers for loader in rank.loaders) and bool(rank.steps)
+        if self.recorded is None or not rank.hooked or not (rank.feeds_itself or has_no_workers):
+            return rank._replace(producers=())
+        still_s = rank.pause.for_s if rank.pause else 0
+        children = self._producers.children(now - still_s if still_s >= MAIN_LOOK_CLOSER_S else None)
+        rows = *self._producers.threads(self.recorded.feeders(), now), *children
+        return rank._replace(producers=tuple(worker._replace(id=number) for number, worker in enumerate(rows)))
 
     @staticmethod
     def _needs_py_spy(loader: Loader) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dltop.diagnose import (
+    batches,
     cores,
     crashes,
     deadlocks,
@@ -13,13 +14,16 @@ from dltop.diagnose import (
     hangs,
     lockstep,
     memory,
+    own_input,
     progress,
     ranks,
     restarts,
     slowness,
     step,
+    stragglers,
     stuck,
     waste,
+    wasted_work,
     wrong_data,
 )
 from dltop.diagnose.brevity import bounded
@@ -70,10 +74,11 @@ CAUSES = (
     Cause("collective-mismatch", "stalled", of_job=deadlocks.collective_mismatch),
     Cause("main-spinning", "stalled", of_rank=stuck.main_spinning, of_job=deadlocks.rank_spinning),
     Cause("main-stalled", "stalled", of_rank=stuck.main_stalled, of_job=deadlocks.rank_stalled),
-    Cause("rank-straggler", "slow", of_job=ranks.rank_straggler),
+    Cause("rank-straggler", "slow", of_job=stragglers.rank_straggler),
     Cause("ranks-wait-in-turn", "slow", of_job=lockstep.waits_in_turn),
     Cause("iterator-restarted", "slow", restarts.iterator_restarted, when=may_lose_to_restarts),
     Cause("worker-startup", "slow", slowness.worker_startup, when=may_lose_to_restarts),
+    Cause("per-sample-overhead", "slow", wasted_work.per_sample_overhead, when=has_batch_times),
     Cause("slow-sampler", "slow", slowness.slow_sampler, when=has_batch_times),
     Cause("idle-workers", "slow", slowness.idle_workers, when=has_batch_times),
     Cause("slow-sample", "slow", slowness.slow_sample, when=has_batch_times),
@@ -85,6 +90,7 @@ CAUSES = (
     Cause("cpu-saturated", "slow", cores.cpu_saturated, when=has_process_figures),
     Cause("too-few-workers", "slow", slowness.too_few_workers, when=has_process_figures, unless=is_swapping),
     Cause("input-wait", "slow", slowness.input_wait, when=is_starved, unless=is_swapping),
+    Cause("loop-bound", "slow", of_rank=own_input.loop_bound),
     Cause("gil-contention", "slow", of_rank=step.gil_contention),
     Cause("gc-pauses", "slow", of_rank=step.gc_pauses),
     Cause("step-slowed", "slow", of_rank=step.step_slowed, unless=step.has_another_cause),
@@ -108,6 +114,7 @@ CAUSES = (
     Cause("shared-file-offset", "healthy", wrong_data.shared_file_offset, when=wrong_data.is_checked, warning=True),
     Cause("errors-skipped", "healthy", crashes.errors_skipped, warning=True),
     Cause("memory-growing", "healthy", of_rank=memory.memory_growing, unless=memory.is_leaking),
+    Cause("padding-waste", "healthy", batches.padding_waste, when=waste.is_chief),
     Cause("step-overhead", "healthy", of_rank=step.step_overhead),
     Cause("too-many-workers", "healthy", waste.too_many_workers, when=waste.is_chief),
     Cause("unpinned-memory", "healthy", waste.unpinned_memory, when=waste.is_chief),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from dltop.diagnose import wrong_data
-from dltop.diagnose.evidence import Evidence, doing, message_of
+from dltop.diagnose import batches, hangs, wrong_data
+from dltop.diagnose.evidence import Evidence, doing, message_of, sentence
 from dltop.diagnose.memory import STEP_FIX, main_growth
 from dltop.snapshot import units
 from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
@@ -13,6 +13,7 @@ from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
 # A job that handles a worker's death has had this long to take its next step.
 RECOVERY_S, AGAIN_WITHIN_S = 10.0, 60.0
 WORTH_TELLING_S = 1.0
+BEING_WRITTEN_S, MANY_ERRORS = 0.5, 3
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
 # Reading the wrong bytes of an open file cannot raise these.
 NOT_FROM_WRONG_BYTES = ("FileNotFoundError", "PermissionError", "ImportError", "ModuleNotFoundError", "NameError")
@@ -111,15 +112,29 @@ def errors_skipped(rank: Rank, loader: Loader) -> Evidence | None:
     return latest._replace(summary=summary, fix="Repair such samples: each costs a whole batch.")
 
 
+def _for_a_sample(loader: Loader, error: Failure) -> str:
+    """Its file is to blame only if that lay still, and the same call works on other samples."""
+    if error.file_age_s is not None and error.file_age_s < BEING_WRITTEN_S:
+        return "The file was still being written: write it under another name, and rename it once it is whole."
+    worked = (loader.batches or 0) + sum(worker.batches or 0 for worker in loader.fetchers)
+    if loader.batches is not None and (not worked or (loader.errors or 0) > max(MANY_ERRORS, loader.batches)):
+        return "Check the call at this line first: it has worked on few other samples, or none."
+    if error.file:
+        return "Replace or drop that file if it is bad, or handle the error here."
+    return "Repair or skip the sample, or handle the error at this line."
+
+
 def _of_error(loader: Loader, error: Failure) -> Evidence:
     name = f"loader {loader.name}" if error.worker is None else f"worker {error.worker}"
     message = (error.message or "").partition("\n")[0]
     shared = wrong_data.shared_file(loader)
     summary = f"{name} raised {error.exception}{doing(error)}{message_of(error)}"
-    fix = "Repair or skip the sample, or handle the error at this line."
-    if error.file:
-        fix = "Replace or drop that file if it is bad, or handle the error here."
-    if error.kind == "timeout":
+    fix, more = _for_a_sample(loader, error), ""
+    if odd := batches.odd_sample(error):
+        more, fix = sentence(summary), odd[1]
+        sample = doing(error._replace(phase=None)).replace(" on ", " with ", 1)
+        summary = f"{name} could not collate a batch{sample}: {odd[0]}"
+    elif error.kind == "timeout":
         summary = f"{message} while {name} was stuck{doing(error)}"
         fix = "Find out why this line is so slow on this sample, or raise timeout=."
     elif any(words in message for words in SHM_WORDS):
@@ -134,7 +149,9 @@ def _of_error(loader: Loader, error: Failure) -> Evidence:
         error = error._replace(file=shared.path)
     elif error.sample is None and not error.sample_text and not error.file:
         fix = "Handle the error at this line." if error.frame else "The job's log has the traceback."
-    return Evidence(summary, fix, worker=error.worker, sample=error.sample, frame=error.frame, file=error.file)
+    return Evidence(
+        summary, fix, worker=error.worker, sample=error.sample, frame=error.frame, file=error.file, more=more
+    )
 
 
 def job_died(rank: Rank) -> Evidence | None:
@@ -144,10 +161,18 @@ def job_died(rank: Rank) -> Evidence | None:
     if ending and ending.exception:
         message = (ending.message or "").partition("\n")[0]
         summary = f"the training process ended with {ending.exception}{message_of(ending)}"
-        fix = "The job's log has the traceback."
+        empty = next((x for x in sorted(rank.loaders, key=lambda x: x.for_s or 0)[:1] if x.empty_epochs), None)
+        if empty and "StopIteration" in f"{ending.exception} {message}":
+            reason, fix = hangs.why_it_is_empty(empty)
+            summary = f"the training process ended with {ending.exception}, as {empty.name} has no batch{reason}"
+            return Evidence(summary, fix, frame=ending.frame)
+        unusual, more = batches.batch_in_hand(rank)
+        fix = (
+            "Cap the size of a sample, or fill batches to a budget." if unusual else "The job's log has the traceback."
+        )
         if "Too many open files" in message:
             fix = "Close what each step opens, and `.clone()` what you keep from batches. Or raise `ulimit -n`."
-        return Evidence(summary, fix, frame=ending.frame)
+        return Evidence(summary + unusual, fix, frame=ending.frame, more=more)
     exit_code = ending.exit_code if ending else None
     cause = units.exit_cause(exit_code) if exit_code else "ended abruptly (a signal, or os._exit)"
     if exit_code and 128 < exit_code < 128 + signal.SIGSYS + 1 and not rank.hooked:  # as a shell reports its child's

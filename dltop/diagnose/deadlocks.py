@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dltop.diagnose import progress, stuck
-from dltop.diagnose.evidence import Evidence
+from dltop.diagnose.evidence import Evidence, sentence
 from dltop.snapshot import units
 from dltop.snapshot.schema import STOPPED, Finding, Frame, Rank
 from dltop.stacks import frames
@@ -18,6 +18,10 @@ SIDES_SHOWN = 3
 WHOLE_JOB = "0"  # torch's name for the default process group
 # Ranks are read at different moments, so only a collective that has not changed for this long is compared.
 SETTLED_S = 5.0
+UNNAMED = "a collective"
+RECORDER_OFF = (
+    "For the collectives by name, set TORCH_FR_BUFFER_SIZE=2000, or in older torch TORCH_NCCL_TRACE_BUFFER_SIZE."
+)
 Kind = Literal["mismatch", "spinning", "stalled"]
 
 
@@ -39,10 +43,11 @@ def call_of(rank: Rank) -> Call | None:
     if recorded and recorded.for_s is not None and recorded.for_s < SETTLED_S and rank.running:
         return None
     on_stack = frames.collective_in(main.calls) if main.in_collective else None
-    if recorded and recorded.pending:
-        operation = recorded.operation or on_stack or "a collective"
+    operation = (recorded and recorded.operation) or on_stack or UNNAMED
+    # A send or a receive may stay on record after it is done, so the thread must be seen to wait too.
+    if recorded and recorded.pending and (main.in_collective or progress.spins(main) or not _is_between_two(operation)):
         return Call(operation, recorded.frame or main.frame, (recorded.group, recorded.sequence))
-    return Call(on_stack or "a collective", main.frame) if main.in_collective else None
+    return Call(on_stack or UNNAMED, main.frame) if main.in_collective else None
 
 
 def collective_mismatch(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence | None:
@@ -60,7 +65,16 @@ def rank_stalled(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence
 def _of_kind(kind: Kind, ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence | None:
     explained = any(finding.state in STOPPED for finding in findings)
     found = None if explained else _judge(ranks)
-    return found[1] if found and found[0] == kind else None
+    if found is None or found[0] != kind:
+        return None
+    read = [rank for rank in ranks if rank.hooked and rank.running and not is_unknown(rank)]
+    is_off = bool(read) and not any(rank.last_collective for rank in read)
+    return found[1]._replace(more=f"{found[1].more} {RECORDER_OFF}".strip()) if is_off else found[1]
+
+
+def is_unknown(rank: Rank) -> bool:
+    """A launch on a full queue spins with the GIL held, so such a rank may only be waiting for the others."""
+    return rank.pause is not None and rank.pause.unreadable and progress.spins(rank.main) and not call_of(rank)
 
 
 def _kind(rank: Rank) -> Kind:
@@ -83,8 +97,10 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
         excused_s = progress.still_s(alone) - min(map(progress.still_s, running))
         return "stalled", _awaited(alone, waiting)._replace(excused_s=excused_s)
     for_s = min(map(progress.still_s, running))
-    if absent:
-        return _absent(absent, waiting, unseen, for_s)
+    known = [rank for rank in absent if not is_unknown(rank)]
+    # If all others are seen to wait, one that cannot be read is the only one left.
+    if known or (absent and (not waiting or (unseen <= 0 and len(absent) == 1))):
+        return _absent(known or absent, waiting, unseen, for_s)
     if finished := [rank for rank in ranks if rank.status == "finished"]:
         summary = f"{names(finished)} ended while {wait_text(waiting)}"
         fix = "Have every rank make the same collective calls before it ends."
@@ -93,16 +109,20 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
         )
     if evidence := different_calls(waiting):
         return "mismatch", evidence._replace(for_s=for_s)
-    call = waiting[running[0]]
+    call, sides = next(iter(waiting.values())), _sides(waiting)
+    where = call.text if len(sides) == 1 else f"one of {len(sides)} collectives"
+    unread = f", but for {names(absent)}, which cannot be read" if absent else ""
     if unseen > 0:
         limit_s = UNSEEN_AT_START_S if call.operation == "init_process_group" else UNSEEN_PEERS_S
-        summary = f"every rank seen here waits in {call.text}, and {units.plural(unseen, 'other')} cannot be seen"
+        cause = f"the cause is out of view, among {units.plural(unseen, 'other')}"
+        summary = f"every rank seen here waits in {where}{unread}; {cause}"
         fix = "Watch the other hosts too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
     else:
         limit_s = 0 if any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
-        summary = f"every rank waits in {call.text}, and none is missing"
+        summary = f"every rank waits in {where}{unread or ', and none is missing'}"
         fix = "If this lasts, compare their tensors' shapes, then try NCCL_DEBUG=INFO."
-    evidence = Evidence(summary, fix, frame=call.frame, for_s=for_s, more=stuck.what_is_usual(running[0]))
+    more = sentence(_listed(sides, waiting)) + " " if len(sides) > 1 else ""
+    evidence = Evidence(summary, fix, frame=call.frame, for_s=for_s, more=more + stuck.what_is_usual(running[0]))
     return (_kind(running[0]), evidence) if for_s >= limit_s else None
 
 
@@ -123,59 +143,78 @@ def _awaited(rank: Rank, waiting: dict[Rank, Call]) -> Evidence:
     return evidence._replace(summary=f"{evidence.summary}; {wait_text(waiting)}") if waiting else evidence
 
 
-def different_calls(waiting: dict[Rank, Call]) -> Evidence | None:
-    numbered = all(each.number for each in waiting.values())
-
-    def side_of(call: Call) -> object:
-        return call.operation, call.number if numbered else None
-
-    # A backward pass says only that DDP may be reducing, so it is not told from a recorded all-reduce.
-    calls = {
+def _comparable(waiting: dict[Rank, Call]) -> dict[Rank, Call]:
+    """A backward pass says only that DDP may be reducing, so it is not told from a recorded all-reduce."""
+    return {
         rank: call._replace(operation="all_reduce") if call.operation == "backward" else call
         for rank, call in waiting.items()
     }
+
+
+def _sides(waiting: dict[Rank, Call]) -> list[list[Rank]]:
+    """The ranks, by the call that they wait in. The odd ones come first."""
+    numbered = all(each.number for each in waiting.values())
     sides: dict[object, list[Rank]] = {}
-    for rank, call in calls.items():
-        sides.setdefault(side_of(call), []).append(rank)
-    if len(sides) < 2:
-        return None
+    for rank, call in _comparable(waiting).items():
+        sides.setdefault((call.operation, call.number if numbered else None), []).append(rank)
 
     def oddness(side: list[Rank]) -> tuple[bool, int, int]:
         recorded = side[0].last_collective
         return not any(map(stuck.handled_error, side)), len(side), (recorded and recorded.repeats) or 0
 
-    ordered = sorted(sides.values(), key=oddness)
-    odd = next(filter(stuck.handled_error, ordered[0]), ordered[0][0])
-    handling = stuck.while_handling(odd)
-    parts = [f"{names(side)} in {waiting[side[0]].text}" for side in ordered[:SIDES_SHOWN]]
-    summary = f"ranks wait in different collectives: {'; '.join([parts[0] + handling, *parts[1:]])}"
-    if handling:
+    return sorted(sides.values(), key=oddness)
+
+
+def _listed(sides: list[list[Rank]], waiting: dict[Rank, Call], remark: str = "") -> str:
+    parts = [f"{names(side)} in {waiting[side[0]].text}" for side in sides[:SIDES_SHOWN]]
+    return "; ".join([parts[0] + remark, *parts[1:]])
+
+
+def different_calls(waiting: dict[Rank, Call]) -> Evidence | None:
+    """Only where waiting cannot end them. Without torch's record, that is known only of a job of two ranks."""
+    sides, calls = _sides(waiting), _comparable(waiting)
+    proof = _contradict(calls) or _none_can_end(calls)
+    told = all(call.operation != UNNAMED and not _is_between_two(call.operation) for call in calls.values())
+    is_a_pair = told and len({call.operation for call in calls.values()}) == 2 == next(iter(calls)).world_size
+    if len(sides) < 2 or not (proof or is_a_pair):
+        return None
+    odd = next(filter(stuck.handled_error, sides[0]), sides[0][0])
+    summary = f"ranks wait in different collectives: {_listed(sides, waiting, stuck.while_handling(odd))}"
+    fix = "Look for a call that only some ranks make."
+    if stuck.handled_error(odd):
         fix = "Fix that error. Call no collective while handling one: let the rank exit."
-    else:
-        fix = "Look for a call that only some ranks make."
-    return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd, proof=_contradict(calls) or _none_can_end(calls))
+    elif alone := next((side for side in sides if len(side) == 1 and _runs_ddp_forward(side[0])), None):
+        odd, summary = alone[0], f"rank {alone[0].rank} alone runs a forward pass through DDP, so {summary}"
+        fix = "Call model.module there: the wrapper waits for all ranks."
+    return Evidence(summary, fix, frame=waiting[odd].frame, rank=odd, proof=proof)
 
 
-def _is_between_two(call: Call) -> bool:
-    return call.operation.startswith(("send", "recv", "coalesced"))
+def _runs_ddp_forward(rank: Rank) -> bool:
+    return rank.main.in_collective and frames.in_ddp_forward(rank.main.calls)
+
+
+def _is_between_two(operation: str) -> bool:
+    return operation.startswith(("send", "recv", "coalesced"))
+
+
+def _is_placed(call: Call) -> bool:
+    """Only within one process group must calls agree, and a send rightly meets a receive."""
+    return call.number is not None and call.number[0] is not None and not _is_between_two(call.operation)
 
 
 def _none_can_end(calls: dict[Rank, Call]) -> bool:
     """Every rank waits, and each collective lacks a member: it has one rank, or is the whole job's and has not all."""
     world_size = next(iter(calls)).world_size
-    if len(calls) < world_size or not all(call.number and not _is_between_two(call) for call in calls.values()):
+    if len(calls) < world_size or not all(map(_is_placed, calls.values())):
         return False
     present = Counter(call.number[0] for call in calls.values() if call.number)
     return all(count == 1 or (group == WHOLE_JOB and count < world_size) for group, count in present.items())
 
 
 def _contradict(calls: dict[Rank, Call]) -> bool:
-    """Only within one process group must calls agree, and a send rightly meets a receive."""
-    kinds: dict[object, set[object]] = defaultdict(set)
-    for call in calls.values():
-        if call.number and call.number[0] is not None and not _is_between_two(call):
-            kinds[call.number[0]].add((call.operation, call.number))
-    return any(len(each) > 1 for each in kinds.values())
+    """Two operations have the same number in one group."""
+    placed = {(call.number, call.operation) for call in calls.values() if _is_placed(call)}
+    return len(placed) > len({number for number, _ in placed})
 
 
 def names(ranks: Sequence[Rank]) -> str:
@@ -184,6 +223,6 @@ def names(ranks: Sequence[Rank]) -> str:
     return f"rank{'s' * (len(numbers) > 1)} {listed}"
 
 
-def wait_text(waiting: dict[Rank, Call], past: bool = False) -> str:
+def wait_text(waiting: dict[Rank, Call], past: bool = False, whom: str = "it") -> str:
     verb = "waited" if past else "waits" if len(waiting) == 1 else "wait"
-    return f"{names(list(waiting))} {verb} for it in {next(iter(waiting.values())).text}"
+    return f"{names(list(waiting))} {verb} for {whom} in {next(iter(waiting.values())).text}"

@@ -67,9 +67,7 @@ def worker_spinning(rank: Rank, loader: Loader) -> Evidence | None:
     if not (workers := _stalled(loader, "spinning")):
         return _source_stalled(rank, loader) if spins(rank.main) else None
     what = f"is spinning at {units.number(workers[0].cpu_percent)}% CPU{doing(workers[0])}"
-    drop = "replace or drop that file" if workers[0].file else "drop the sample"
-    fix = f"If this is too long, cap the loop at this line, or {drop}."
-    return _about(loader, workers, what, fix)
+    return _about(loader, workers, what, "If this is too long, cap the loop at this line.")
 
 
 def batch_lost(rank: Rank, loader: Loader) -> Evidence | None:
@@ -94,22 +92,27 @@ def batch_lost(rank: Rank, loader: Loader) -> Evidence | None:
     return Evidence(summary, fix, worker=worker.id, frame=rank.main.frame, for_s=waited_s)
 
 
+def why_it_is_empty(loader: Loader) -> tuple[str, str]:
+    """The end of a summary, and the fix."""
+    settings = loader.settings
+    if settings.kind != "map" and loader.batches:
+        fix = "The source is used up: make a new generator, or reopen the file, in __iter__."
+        return f", after {units.plural(loader.batches, 'batch')} in earlier ones", fix
+    if settings.drop_last and settings.batch_size:
+        whose = "each worker's stream" if settings.kind == "iterable" and settings.num_workers else "it"
+        fix = "Lower batch_size or set drop_last=False; or see why there are so few samples."
+        return f": drop_last=True, and {whose} has fewer samples than one batch of {settings.batch_size}", fix
+    return "", "Check the dataset's paths and filters, and that each rank and worker gets a shard."
+
+
 def empty_epochs(rank: Rank, loader: Loader) -> Evidence | None:
-    count, pause, settings = loader.empty_epochs or 0, rank.pause, loader.settings
+    count, pause = loader.empty_epochs or 0, rank.pause
     if count < EMPTY_EPOCHS or pause is None or (loader.for_s or 0) > pause.for_s / 2:
         return None
     if pause.for_s < max(EMPTY_FOR_S, excused_s(rank)):
         return None
-    summary = f"the last {count:,} epochs of {loader.name} had no batch"
-    if settings.kind != "map" and loader.batches:
-        summary += f", after {units.plural(loader.batches, 'batch')} in earlier ones"
-        fix = "The source is used up: make a new generator, or reopen the file, in __iter__."
-    elif settings.drop_last and settings.batch_size:
-        whose = "each worker's stream" if settings.kind == "iterable" and settings.num_workers else "it"
-        summary += f": drop_last=True, and {whose} has fewer samples than one batch of {settings.batch_size}"
-        fix = "Lower batch_size or set drop_last=False; or see why there are so few samples."
-    else:
-        fix = "Check the dataset's paths and filters, and that each rank and worker gets a shard."
+    reason, fix = why_it_is_empty(loader)
+    summary = f"the last {count:,} epochs of {loader.name} had no batch{reason}"
     # A loop that sleeps between its tries may be waiting for files to arrive, or for a thread or child to refill.
     never_sleeps = spins(rank.main) or (loader.wait_fraction or 0) >= SPINNING_SHARE
     proof = (never_sleeps or bool(pause.alone)) and count >= EMPTY_EPOCHS_PER_S * pause.for_s

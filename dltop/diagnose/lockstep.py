@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from dltop.diagnose.evidence import Evidence
-from dltop.diagnose.starvation import STARVED_SHARE, hot_frame, seen_enough, top_stage
+from dltop.diagnose.starvation import STARVED_SHARE, hot_frame, own_lost_share, seen_enough, top_stage
 from dltop.snapshot import units
 from dltop.snapshot.schema import STOPPED, Finding, Rank
 
@@ -68,7 +68,7 @@ def waits_in_turn(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
     loader = worst.chief_loader
     if union < STARVED_SHARE or union < UNION_FACTOR * max(own) or loader is None:
         return None
-    if loader.gpu_idle and loader.gpu_idle.fraction is not None and loader.gpu_idle.fraction < max(own) / 2:
+    if own_lost_share(loader) < (loader.wait_fraction or 0) / 2:
         return None  # queued GPU work hides the waits
     longest_s = max(holdup.wait_s for rank in measured for holdup in rank.holdups)
     summary = f"the job waits for input {units.percent(union)} of the time: its ranks wait in turn, and for each other"

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dltop.diagnose.stalls import HISTORY_FACTOR, SPINNING_SHARE
-from dltop.snapshot.schema import BUSY_PHASES, Loader, Rank, Worker
+from dltop.snapshot.schema import BUSY_PHASES, WAITING_GPU_PERCENT, WAITING_POWER_SHARE, Loader, Rank, Worker
 
 # How long a rank may show no new work before it is stalled: blocked in one call, polling, and burning CPU or GPU.
 BLOCKED_S, POLLING_S, BURNING_S = 20.0, 30.0, 60.0
 # The last, when the GPU or ranks that wait for it confirm a stall.
 CONFIRMED_S = 24.0
 BUSY_SHARE, BUSY_GPU_PERCENT = 0.1, 50.0
-# A GPU that waits for other ranks is fully utilised, at a small share of its usual power or of its limit.
-WAITING_GPU_PERCENT, USUAL_POWER_SHARE, POWER_LIMIT_SHARE = 90.0, 0.5, 0.3
+USUAL_POWER_SHARE = 0.5  # a GPU that waits for other ranks draws less
 LONG_WAIT_S = 2.0
 SHORTEST_EXCUSE_S = 10.0  # no stall is named sooner
 FIRST_READINGS_S = 6.0
@@ -58,10 +57,10 @@ def _reads_its_terminal(main: Worker) -> bool:
 
 def gpu_is_waiting(rank: Rank) -> bool:
     gpu, usual = rank.gpu, rank.usual_gpu
-    if gpu is None or gpu.power_w is None or (gpu.utilization_percent or 0) < WAITING_GPU_PERCENT:
+    if gpu is None or gpu.shared or gpu.power_w is None or (gpu.utilization_percent or 0) < WAITING_GPU_PERCENT:
         return False
     usual_w = (usual and usual.power_w) or 0
-    return gpu.power_w <= max(USUAL_POWER_SHARE * usual_w, POWER_LIMIT_SHARE * (gpu.power_limit_w or 0))
+    return gpu.power_w <= max(USUAL_POWER_SHARE * usual_w, WAITING_POWER_SHARE * (gpu.power_limit_w or 0))
 
 
 def excused_s(rank: Rank) -> float:

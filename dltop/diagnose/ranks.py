@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from statistics import median
 
 from dltop.diagnose import deadlocks, progress, stuck
 from dltop.diagnose.brevity import bounded
@@ -14,8 +13,6 @@ from dltop.snapshot import units
 from dltop.snapshot.schema import STOPPED, EpochCount, Finding, Rank
 
 MISMATCH_AFTER_S = 10.0
-# A straggler waits at least this many times as much as the middle one of the others.
-STRAGGLER_FACTOR = 2.0
 HAD_WAITED_S = 4.0
 COUNTS_SHOWN = 8
 # A killed process was last heard from up to a heartbeat earlier, and the clocks of hosts differ.
@@ -62,22 +59,6 @@ def rank_mismatch(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
                     summary, fix, rank=short, loader=loader, frame=short.main.frame, for_s=for_s, proof=proof
                 )
     return None
-
-
-def rank_straggler(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidence | None:
-    starved = {(f.host, f.pid): f for f in findings if f.state == "slow" and f.loader}
-    measured = [rank for rank in ranks if rank.running and rank.wait_fraction is not None]
-    worst = max((r for r in measured if (r.host, r.pid) in starved), key=lambda r: r.wait_fraction or 0, default=None)
-    others = [rank.wait_fraction or 0 for rank in measured if rank is not worst]
-    if worst is None or not others or (worst.wait_fraction or 0) < STRAGGLER_FACTOR * median(others):
-        return None
-    cause = starved[worst.host, worst.pid]
-    summary = (
-        f"rank {worst.rank} holds up the others: it waits for input {units.percent(worst.wait_fraction)} of the time"
-    )
-    more = f"The others wait {units.percent(median(others))}. Its own cause is {cause.code}."
-    loader = next((loader for loader in worst.loaders if loader.name == cause.loader), None)
-    return Evidence(summary, cause.fix, cause.worker, cause.sample, cause.frame, cause.for_s, loader, worst, more=more)
 
 
 def without_bystanders(ranks: Sequence[Rank], findings: list[Finding]) -> list[Finding]:

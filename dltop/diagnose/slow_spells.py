@@ -49,7 +49,7 @@ def _grown_share(rank: Rank, period: Period, steps: Steps) -> float:
     then = past.in_period(rank, period, steps)
     slowed = step.step_slowed(then) and not step.has_another_cause(then)
     return (
-        (ms - then.step.earlier_ms) * period.batches / 1000 / period.ledger.seconds
+        (ms - then.step.earlier_ms) * period.cycles / 1000 / period.ledger.seconds
         if slowed and then.step.earlier_ms
         else 0.0
     )
@@ -80,6 +80,8 @@ def losses(rank: Rank, hangs: Sequence[Standstill], steps: Steps) -> list[Loss]:
             "gil": period.contention.share if period.contention else 0.0,
             "step": _grown_share(rank, period, steps),
         }
+        if period.gpu_busy is not None:
+            shares |= {kind: min(shares[kind], 1 - period.gpu_busy) for kind in ("input", "gc", "gil")}
         kind = max(shares, key=shares.__getitem__)
         found.append(Loss(period, kind, shares[kind]))
     return found
@@ -118,7 +120,7 @@ def _is_long_enough(spell: Spell) -> bool:
     """One long collection, one slow batch or the start of one epoch is no spell."""
     least_s = LEAST_FOR_RESTARTS_S if 2 * lost_s(filter(_restarts, spell)) > lost_s(spell) else LEAST_LOST_S
     lasts = seconds_of(spell) >= SHORTEST_S and lost_s(spell) >= least_s
-    return lasts and sum(loss.period.batches for loss in spell) >= FEW_BATCHES
+    return lasts and sum(loss.period.cycles for loss in spell) >= FEW_BATCHES
 
 
 def _with_worse_ones_apart(spell: Spell) -> list[Spell]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dltop.diagnose import cores, handoff, limits, promises
+from dltop.diagnose import cores, handoff, limits, promises, wasted_work
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.starvation import (
     STARVED_SHARE,
@@ -177,7 +177,8 @@ def too_few_workers(rank: Rank, loader: Loader) -> Evidence | None:
     else:
         more.append(f"The job has {free:.1f} of {rank.cpu.usable:g} cores free.")
     more += filter(None, (cores.who_takes(rank), promises.doubts(loader)))
-    return slow(rank, loader, because, _more_workers(rank, loader, free), more=" ".join(more))
+    fix = wasted_work.one_call(rank, loader) + _more_workers(rank, loader, free)
+    return slow(rank, loader, because, fix, more=" ".join(more))
 
 
 def _more_workers(rank: Rank, loader: Loader, free: float) -> str:

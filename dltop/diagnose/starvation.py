@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from dltop.diagnose.evidence import Evidence
 from dltop.snapshot import units
-from dltop.snapshot.schema import Frame, Loader, Rank, Worker
+from dltop.snapshot.schema import Frame, GpuIdle, Loader, Rank, Worker
 from dltop.stacks.stages import COLLATE, COLLECTING, DATASET_CALLS
 
 STARVED_SHARE = 0.2
@@ -17,6 +17,7 @@ TAKEN_OVER_S, TAKEN_OVER_SHARE = 120.0, 0.05
 BUSY_WORKERS = 0.6
 NAMED_STAGE_SHARE = 0.25
 JOINT_FACTOR = 1.2
+STAGES_IN_DOUBT = "Its stages are too short to tell apart in the training process; workers or py-spy would tell."
 
 
 def lost_share(loader: Loader) -> float:
@@ -83,10 +84,24 @@ def hot_frame(rank: Rank) -> Frame | None:
     return ranked[-1].frame if ranked else None
 
 
+def is_in_doubt(loader: Loader) -> bool:
+    """Whether the samples that may belong elsewhere are enough to put another stage first."""
+    if not (stages := loader.fetch_stages):
+        return False
+    doubt, top = sum(stage.doubt for stage in stages), stages[0]
+    second = max((stage.share - stage.doubt for stage in stages[1:]), default=0.0)
+    return doubt > 0 and second + doubt >= top.share - top.doubt
+
+
 def top_stage(loader: Loader, lead: str) -> str:
     """A phrase for the end of a summary, or nothing if no stage stands out."""
     stage = next(iter(loader.fetch_stages), None)
-    if stage is None or stage.share < NAMED_STAGE_SHARE or (stage.share > 0.95 and stage.name.endswith(DATASET_CALLS)):
+    if (
+        stage is None
+        or is_in_doubt(loader)
+        or stage.share < NAMED_STAGE_SHARE
+        or (stage.share > 0.95 and stage.name.endswith(DATASET_CALLS))
+    ):
         return ""
     name = f"{stage.name} ({stage.package})" if stage.package else stage.name
     blur = " or the code before it" if stage.blurred else ""
@@ -94,7 +109,10 @@ def top_stage(loader: Loader, lead: str) -> str:
 
 
 def hot_code(rank: Rank, otherwise: str) -> str:
-    stage = next(iter(max(rank.loaders, key=lost_share).fetch_stages), None) if rank.loaders else None
+    loader = max(rank.loaders, key=lost_share, default=Loader(""))
+    if is_in_doubt(loader):
+        return otherwise
+    stage = next(iter(loader.fetch_stages), None)
     if stage and stage.name not in (COLLATE, COLLECTING) and not stage.name.endswith(DATASET_CALLS):
         return stage.name
     frame = hot_frame(rank)
@@ -105,14 +123,20 @@ def hot_code(rank: Rank, otherwise: str) -> str:
     return line.calling if line.calling and "." in line.calling else line.frame.function
 
 
+def idle_text(idle: GpuIdle, share: float | None) -> str:
+    return "up to " * (idle.source == "nvml") + units.percent(share)
+
+
 def slow(rank: Rank, loader: Loader, because: str, fix: str, *, hot: bool = True, more: str = "") -> Evidence:
     share = lost_share(loader)
     if loader.gpu_idle and loader.gpu_idle.fraction is not None:
-        symptom = f"the GPU is idle {units.percent(share)} of the time"
+        symptom = f"the GPU is idle {idle_text(loader.gpu_idle, share)} of the time"
     else:
         symptom = f"the loop waits {'an estimated ' if loader.estimated else ''}{units.percent(share)} of the time"
     if loader.joint_lost_fraction is not None and share >= JOINT_FACTOR * own_lost_share(loader):
         symptom += " for its loaders together"
     summary = f"{symptom}: {because}" if because else symptom
     summary += top_stage(loader, "; fetching is") * hot
+    if hot and is_in_doubt(loader):
+        hot, more = False, f"{more} {STAGES_IN_DOUBT}"
     return Evidence(summary, fix, frame=hot_frame(rank) if hot else None, more=more.strip())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltop.diagnose import progress, remedies
+from dltop.diagnose import own_input, progress, remedies
 from dltop.diagnose.evidence import Evidence, doing
 from dltop.snapshot import units
 from dltop.snapshot.schema import Failure, Gpu, Rank
@@ -97,9 +97,9 @@ def describe(rank: Rank) -> Evidence:
         )
     if any(call.file.endswith(("/pdb.py", "/code.py")) for call in main.calls):
         summary, fix = f"{subject} waits at a prompt, with no terminal to answer from", "Remove the breakpoint."
-    return evidence._replace(
-        summary=summary + while_handling(rank) + _after_error(rank), fix=fix, more=what_is_usual(rank)
-    )
+    summary += while_handling(rank) + _after_error(rank)
+    evidence = evidence._replace(summary=summary, fix=fix, more=what_is_usual(rank))
+    return own_input.stuck_producer(rank, evidence) or evidence
 
 
 def _after_error(rank: Rank) -> str:

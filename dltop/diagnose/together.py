@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dltop.diagnose.starvation import STARVED_SHARE, own_lost_share
+from dltop.measure.gpu import at_most
 from dltop.snapshot.schema import Loader, Rank
 
 NEAR_THE_TOP = 0.7  # among loaders that wait about alike, the first is named, so that the verdict keeps still
@@ -19,7 +20,8 @@ def _joint_loss(rank: Rank) -> tuple[Loader, float] | None:
     own = [loader for loader in rank.loaders if not loader.background and loader.wait_fraction is not None]
     ahead = [loader for loader in rank.loaders if loader.background]
     if ahead and rank.ledger and rank.ledger.input - (rank.wait_fraction or 0) >= STARVED_SHARE:
-        return max(ahead, key=own_lost_share), rank.ledger.input  # the loop waits for a thread that prefetches
+        # The loop waits for a thread that prefetches.
+        return max(ahead, key=own_lost_share), at_most(rank.ledger.input, rank.gpu)
     if len(own) < 2 or rank.wait_fraction is None:
         return None
     # A DataLoader says more about the cause than a watched source around it.
@@ -29,7 +31,9 @@ def _joint_loss(rank: Rank) -> tuple[Loader, float] | None:
     )
     costs_the_run = rank.run_ledger is not None and rank.run_ledger.input >= STARVED_SHARE
     group = [loader for loader in own if costs_the_run or _drawn_in_turn(named, loader)]
-    return (named, min(rank.wait_fraction, sum(map(own_lost_share, group)))) if len(group) > 1 else None
+    return (
+        (named, min(at_most(rank.wait_fraction, rank.gpu), sum(map(own_lost_share, group)))) if len(group) > 1 else None
+    )
 
 
 def marked(rank: Rank) -> Rank:

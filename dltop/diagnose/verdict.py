@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dltop.diagnose import lockstep, progress, ranks, starvation, together
+from dltop.diagnose import lockstep, progress, ranks, starvation, stragglers, together
 from dltop.diagnose.causes import in_loaders, in_rank, warnings_in, with_job_causes
+from dltop.diagnose.step import MIN_WINDOW_S
 from dltop.snapshot.schema import STATES, STOPPED, Finding, Rank, Snapshot, State, Status
 
 HEALTHY_AFTER_S = 2.0
@@ -61,7 +62,9 @@ def _too_early(rank: Rank) -> bool:
     if progress.is_undecided(rank):
         return True
     if chief is None:
-        return rank.steps < FEW_STEPS
+        young = rank.ledger is not None and rank.ledger.seconds < MIN_WINDOW_S
+        may_starve = young and rank.ledger is not None and rank.ledger.input >= starvation.STARVED_SHARE
+        return rank.steps < FEW_STEPS or may_starve
     if rank.hooked:
         lost = max(starvation.lost_share(chief), 0 if chief.gpu_idle else rank.wait_fraction or 0)
         starved = lost >= starvation.STARVED_SHARE and not chief.background
@@ -111,7 +114,7 @@ def diagnose(snapshot: Snapshot) -> Snapshot:
     snapshot = snapshot._replace(ranks=lockstep.with_waits_for_ranks(list(map(together.marked, snapshot.ranks))))
     findings = [finding for rank in snapshot.ranks for finding in findings_of(rank)]
     if peers := [rank for rank in snapshot.ranks if rank.world_size > 1]:
-        findings = with_job_causes(peers, findings)
+        findings = stragglers.without_innocents(peers, with_job_causes(peers, findings))
     findings = ranks.without_bystanders(snapshot.ranks, findings)
     findings = [in_time(finding, finding.for_s, snapshot.hung_after_s) for finding in findings]
     if any(finding.state in STOPPED for finding in findings):

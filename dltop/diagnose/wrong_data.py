@@ -156,8 +156,10 @@ def same_order(rank: Rank, loader: Loader) -> Evidence | None:
 
 def same_randomness(rank: Rank, loader: Loader) -> Evidence | None:
     copied = _checks(loader).generators
-    if not copied or loader.settings.role == "validation":
+    if loader.settings.role == "validation":
         return None
+    if not copied:
+        return _same_in_each_epoch(rank, loader)
     first, count = copied[0], loader.settings.num_workers
     who = f"all {count} workers" if first.workers == count else f"{first.workers} of {count} workers"
     others = "".join(f" and {each.name}" for each in copied[1:2]) + " and more" * (len(copied) > 2)
@@ -168,6 +170,14 @@ def same_randomness(rank: Rank, loader: Loader) -> Evidence | None:
         fix = "In worker_init_fn, call the Compose's set_random_seed(get_worker_info().seed % 2**32)."
     else:
         fix = "Seed it anew in worker_init_fn, with get_worker_info().seed."
+    return Evidence(summary, fix, frame=loader.settings.frame)
+
+
+def _same_in_each_epoch(rank: Rank, loader: Loader) -> Evidence | None:
+    if (name := _checks(loader).repeating) is None or not _trains(rank, loader):
+        return None
+    summary = f"each worker begins every epoch with {name} in the same state, and draws the same numbers again"
+    fix = "In worker_init_fn, seed it with torch.initial_seed() % 2**32, and call torch.manual_seed only once."
     return Evidence(summary, fix, frame=loader.settings.frame)
 
 

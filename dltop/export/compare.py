@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dltop.errors import DltopError
 from dltop.snapshot import units
-from dltop.snapshot.schema import SCHEMA, Loader, Rank, Snapshot
+from dltop.snapshot.schema import SCHEMA, Loader, Rank, Snapshot, WholeRun
 from dltop.view import ledger, table
 from dltop.view.lines import Line, rule, wrapped
 from dltop.view.table import Column
@@ -42,7 +42,13 @@ def _samples_per_s(loader: Loader) -> float | None:
     return loader.run.batches_per_s * per_batch if per_batch and loader.run.batches_per_s is not None else None
 
 
+def _tokens_per_s(loader: Loader) -> float | None:
+    tokens, rate = loader.tokens_per_batch, loader.run.batches_per_s
+    return tokens[0] * rate if tokens and rate is not None else None
+
+
 MEASURES: dict[str, tuple[Callable[[Loader], float | None], Callable[[float | None], str]]] = {
+    "real tokens/s": (_tokens_per_s, units.number),
     "samples/s": (_samples_per_s, units.number),
     "batches/s": (lambda x: x.run.batches_per_s, units.number),
     "wait share": (lambda x: x.run.wait_fraction, units.percent),
@@ -59,7 +65,7 @@ MEASURES: dict[str, tuple[Callable[[Loader], float | None], Callable[[float | No
 
 
 def _format(measure: str) -> Callable[[float | None], str]:
-    return MEASURES[measure][1] if measure in MEASURES else units.percent
+    return units.number if measure == "steps/s" else MEASURES[measure][1] if measure in MEASURES else units.percent
 
 
 def _time_shares(rank: Rank) -> dict[str, float]:
@@ -84,6 +90,12 @@ def _slowest(snapshot: Snapshot, source: str, name: str | None) -> tuple[Rank, L
     loaders = [
         (r, x) for r in snapshot.ranks for x in r.loaders if (x is r.chief_loader if name is None else x.name == name)
     ]
+    if name is None and not loaders:  # a loop with no loader is compared by its steps
+        loaders = [
+            (r, Loader("", r.optimizer_steps, run=WholeRun(batches_per_s=r.pace.run_per_s)))
+            for r in snapshot.ranks
+            if r.pace
+        ]
     timed = [pair for pair in loaders if pair[1].run.batches_per_s]
     if not timed:
         problem = (
@@ -112,7 +124,9 @@ def _changed_settings(old: Loader, new: Loader) -> tuple[str, ...]:
 def compare(before: tuple[str, Snapshot], after: tuple[str, Snapshot], loader: str | None) -> Comparison:
     (old_rank, old), (new_rank, new) = (_slowest(snapshot, source, loader) for source, snapshot in (before, after))
     changes = [Change(name, read(old), read(new)) for name, (read, _) in MEASURES.items()]
-    # Samples where they are known, since a larger batch lowers batches a second and may still be faster.
+    if not old.name and not new.name:
+        changes = [change._replace(measure="steps/s") for change in changes if change.measure == "batches/s"]
+    # Tokens or samples where they are known, since a larger batch lowers batches a second and may still be faster.
     speed = next(change for change in changes if change.before and change.after)
     changes += _share_changes(_time_shares(old_rank), _time_shares(new_rank))
     changes += _share_changes(_stage_shares(old), _stage_shares(new))

@@ -8,7 +8,7 @@ import dltop
 from dltop.export import story
 from dltop.export.text import LOADERS_IN_FULL, loaders_in_full, rank_in_focus, report
 from dltop.snapshot import units
-from dltop.snapshot.schema import HALTED, Frame, Loader, Rank, Snapshot
+from dltop.snapshot.schema import HALTED, Frame, Loader, Rank, Shapes, Snapshot
 from dltop.snapshot.slow_samples import slowest_of
 from dltop.view import fetching, findings, ledger, trials
 from dltop.view.lines import plain, printable
@@ -72,8 +72,13 @@ def _fetching(loader: Loader, whole_run: bool) -> list[str]:
     slowest: list[list[object]] = [
         [units.milliseconds(s.ms), s.sample, s.worker, s.file] for s in slowest_of(loader.slowest_samples, ROWS)
     ]
-    name = _escaped(loader.name)
+    name, shapes = _escaped(loader.name), loader.shapes or Shapes()
+    largest = {field.name: units.shape(field.shape) for field in shapes.largest}
+    fields: list[list[object]] = [
+        [x.name, x.dtype, units.shape(x.shape), largest.get(x.name), units.size(x.size_bytes)] for x in shapes.usual
+    ]
     return [
+        *_section(f"Batches of {name}", ["Field", "Type", "Usual", "Largest", "Size"], fields),
         *_section(f"Slowest samples of {name}", ["Time", "Sample", "Worker", "File"], slowest),
         *_section(f"Stages of {name}{', whole run' * whole_run}", ["Stage", "Package", "Share", "From"], staged),
     ]

@@ -20,20 +20,22 @@ from dltop.snapshot.schema import (
     Settings,
     Snapshot,
     Stages,
+    Step,
     WholeRun,
     Worker,
 )
 
 PAUSED_S = 2.0
-WAITS_SENT = 4
+WAITS_SENT, LINES_SENT = 4, 3
 HISTORY_EVERY_S = 10.0
+GPU_FIGURES = "utilization_percent", "clock_mhz", "max_clock_mhz", "throttled"
 
 
 def _workers(workers: Sequence[Worker]) -> tuple[Worker, ...]:
     return tuple(dict.fromkeys(Worker(w.id, w.pid, w.state, phase=w.phase) for w in workers))
 
 
-def _loader(loader: Loader, paused: bool, found: Sequence[Finding]) -> Loader:
+def _loader(loader: Loader, paused: bool, found: Sequence[Finding], with_sizes: bool) -> Loader:
     named = {finding.worker for finding in found if finding.loader == loader.name and finding.worker is not None}
     blamed = [worker for worker in loader.workers if worker.id in named]
     run, settings = loader.run, loader.settings
@@ -52,6 +54,7 @@ def _loader(loader: Loader, paused: bool, found: Sequence[Finding]) -> Loader:
         phase=loader.phase,
         window_s=loader.window_s,
         gpu_idle=loader.gpu_idle,
+        sizes=loader.sizes if with_sizes else (),
         joint_lost_fraction=loader.joint_lost_fraction,
         run=WholeRun(active_s=run.active_s and round(run.active_s)),
     )
@@ -75,7 +78,7 @@ def _loader(loader: Loader, paused: bool, found: Sequence[Finding]) -> Loader:
     )
 
 
-def in_brief(rank: Rank, with_steps: bool) -> Rank:
+def in_brief(rank: Rank, with_steps: bool, with_lines: bool = False) -> Rank:
     """Enough for its row in the table, and for the rules that compare ranks. Those need more once batches stop."""
     main, ledger, gpu = rank.main, rank.ledger, rank.gpu
     found = tuple(verdict.findings_of(rank))
@@ -92,8 +95,8 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
         rank.rank,
         rank.pid,
         rank.hooked,
-        gpu and Gpu(utilization_percent=gpu.utilization_percent),
-        tuple(_loader(loader, paused, found) for loader in loaders),
+        gpu and Gpu(**{name: getattr(gpu, name) for name in GPU_FIGURES}),
+        tuple(_loader(loader, paused, found, with_lines) for loader in loaders),
         status=rank.status,
         host=rank.host,
         world_size=rank.world_size,
@@ -106,6 +109,10 @@ def in_brief(rank: Rank, with_steps: bool) -> Rank:
         found=found,
         optimizer_steps=rank.optimizer_steps,
     )
+    if with_lines:
+        step = rank.step
+        lines = tuple(line._replace(frame=line.frame._replace(source=None)) for line in step.lines[:LINES_SENT])
+        brief = brief._replace(step=Step(step.ms, step.core_wait_ms, lines=lines, median_share=step.median_share))
     if with_steps:
         brief = brief._replace(command=rank.command, uptime_s=rank.uptime_s, run_ledger=rank.run_ledger)
     if not paused:
@@ -130,10 +137,13 @@ class Summariser:
 
     def of(self, snapshot: Snapshot, in_full: Container[int]) -> Snapshot:
         sent = {pid: at for pid, at in self._history_sent.items() if snapshot.time - at < HISTORY_EVERY_S}
+        # If any rank here is a straggler, it is the one that waits least. The one that waits most stands for the rest.
+        by_wait = sorted(snapshot.ranks, key=lambda rank: rank.ledger.ranks if rank.ledger else 0)
+        ends = by_wait[:1] + by_wait[-1:]
         ranks = [
             (rank._replace(history=()) if rank.pid in sent and not snapshot.ended else rank)
             if rank.pid in in_full
-            else in_brief(rank, with_steps=rank is snapshot.ranks[0])
+            else in_brief(rank, with_steps=rank is snapshot.ranks[0], with_lines=any(rank is end for end in ends))
             for rank in snapshot.ranks
         ]
         self._history_sent = {rank.pid: sent.get(rank.pid, snapshot.time) for rank in ranks if rank.found is None}

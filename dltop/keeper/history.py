@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from operator import sub
 from typing import NamedTuple
 
-from dltop.keeper import periods
+from dltop.keeper import gpu, periods
 from dltop.keeper.fetching import LANES_READ, WAITING_SHARE, Reading, Tally, waited_ns
 from dltop.keeper.periods import SECOND, Fetching, Line, Period, Periods, Spent, Standstill
 from dltop.keeper.standstills import Standstills
 from dltop.keeper.work import Work
 from dltop.probes import procfs
 from dltop.probes.cgroup import Cgroups
+from dltop.record.documents import About
 from dltop.record.fields import SLICE_NS, Kind, LoaderWords, Totals
 from dltop.record.format2 import HISTORY, HISTORY_LANE, PERIOD_BYTES
 from dltop.record.layout import WORD
@@ -66,14 +67,15 @@ class History:
         self._samples: dict[Line, int] = {}
         self._start: _Start | None = None
         self._standstill: Standstill | None = None
-        self._looked_at = self._overrun_ns = self._cycle_ns = 0
+        self._looked_at = self._overrun_ns = self._cycle_ns = self._gpu_busy_ns = self._gpu_read_ns = 0
 
     def look(self, work: Work, now: int, is_last: bool = False) -> None:
         reader = self._reader
-        if not reader.totals.entries or reader.words.history_at <= 0:  # the ledger begins with the first batch
+        if not reader.totals.entries or reader.words.history_at <= 0:  # the ledger begins with the first step
             return
         totals, (looked_at, self._looked_at) = reader.totals.entries[-1], (self._looked_at, now)
         self._follow_loaders(now - looked_at)
+        self._follow_gpu(now - looked_at)
         if self._start is None:
             self._writer = PeriodWriter(self._descriptor, reader.words.history_at)
             self._begin(self._read(totals), self._read_loaders(totals.at))
@@ -88,7 +90,7 @@ class History:
             end, readings = self._read(totals), self._read_loaders(totals.at)
             self._writer.add(period := self._period(self._start, end, readings))
             if span_ns >= PERIOD_NS and not periods.is_open(period):
-                self._cycle_ns = (span_ns - period.spent.overrun_ns) // max(1, period.batches)
+                self._cycle_ns = (span_ns - period.spent.overrun_ns) // max(1, period.cycles)
                 self._begin(end, readings)
 
     def _follow_loaders(self, since_ns: int) -> None:
@@ -107,9 +109,16 @@ class History:
             if lane.words.booked_ns - before.get(serial, 0) >= WAITING_SHARE * since_ns:
                 tally.sample(reader.fetchers_of(lane)[:LANES_READ])
 
+    def _follow_gpu(self, since_ns: int) -> None:
+        about = self._reader.about.value or About()
+        if (share := gpu.busy_share(self._reader.words.pid, about.gpu_uuid, about.world_size > 1)) is not None:
+            self._gpu_busy_ns += int(share * since_ns)
+            self._gpu_read_ns += since_ns
+
     def _read(self, totals: Totals) -> _Start:
         words, profile = self._reader.words, self._reader.step.value
-        saved = {Line(x.calling, x.package, x.frame, x.part, 0): x.samples for x in profile.lines} if profile else {}
+        lines = profile.lines if profile else ()
+        saved = {Line(x.calling, x.package, x.frame, x.part, 0, x.within, x.waits_on): x.samples for x in lines}
         self._samples = dict(list((self._samples | saved).items())[-periods.LINES_FOLLOWED :])
         return _Start(totals, self._samples, procfs.schedule(words.pid, words.thread_id) or (0.0, 0.0))
 
@@ -117,7 +126,8 @@ class History:
         return {tally: tally.read(self._reader.fetchers_of(tally.lane), at) for tally in self._tallies.values()}
 
     def _begin(self, start: _Start, readings: dict[Tally, Reading]) -> None:
-        self._start, self._standstill, self._overrun_ns = start, None, 0
+        self._start, self._standstill = start, None
+        self._overrun_ns = self._gpu_busy_ns = self._gpu_read_ns = 0
         for tally, reading in readings.items():
             tally.begin(reading)
 
@@ -127,24 +137,25 @@ class History:
 
         reader, everyone = self._reader, list(readings)
         # In a job that only evaluates, that is its step.
-        training = [tally for tally in everyone if tally.settings.role != "validation"] or everyone
+        training = [tally for tally in everyone if tally.settings.role != "validation"]
+        training = training or ([] if end.totals.steps > 0 else everyone)
         validating = [tally for tally in everyone if tally not in training]
         training = [tally for tally in training if not tally.lane.words.nested]
-        awaited = max(everyone, key=lambda x: (waited_ns(x.start, readings[x]), new("batches", [x])))
-        lanes = reader.fetchers_of(awaited.lane)
-        fetching, workers = (
-            awaited.fetching(lanes, readings[awaited]),
-            [x for x in lanes if x.words.kind == Kind.WORKER],
-        )
+        awaited = max(everyone, key=lambda x: (waited_ns(x.start, readings[x]), new("batches", [x])), default=None)
+        lanes = reader.fetchers_of(awaited.lane) if awaited else []
+        fetching = awaited.fetching(lanes, readings[awaited]) if awaited else None
+        workers = [lane for lane in lanes if lane.words.kind == Kind.WORKER]
         passed = Totals(*(max(0, ns) for ns in map(sub, end.totals, start.totals)))
         core_wait_ns, queued_in_fetch_ns = _core_waits_ns(start, end, fetching)
-        fetching = fetching if fetching.workers else fetching._replace(core_wait_ns=queued_in_fetch_ns)
+        fetching = fetching._replace(core_wait_ns=queued_in_fetch_ns) if fetching and not fetching.workers else fetching
         spent = Spent(**{name: ns for name, ns in passed._asdict().items() if name in Spent._fields})._replace(
             core_wait_ns=core_wait_ns,
             validation_input_ns=new("booked_ns", validating),
             overrun_ns=min(self._overrun_ns, passed.span_ns),
             gpu_idle_ns=new("gpu_idle_ns", training),
             gpu_span_ns=new("gpu_span_ns", training),
+            gpu_busy_ns=self._gpu_busy_ns,
+            gpu_read_ns=self._gpu_read_ns,
         )
         lines = [x._replace(ns=(count - start.samples.get(x, 0)) * SLICE_NS) for x, count in end.samples.items()]
         if spent.gil_ns and reader.step.value and (rival := reader.step.value.rival):
@@ -164,14 +175,15 @@ class History:
             max(filter(None, (procfs.anonymous_bytes(lane.words.pid) for lane in workers[:LANES_READ])), default=None),
             max(map(_epochs_begun, training), default=None),
             new("sized_elements", training) / sized if sized else None,
+            passed.steps,
         )
 
 
-def _core_waits_ns(start: _Start, end: _Start, fetching: Fetching) -> tuple[int, int]:
+def _core_waits_ns(start: _Start, end: _Start, fetching: Fetching | None) -> tuple[int, int]:
     """The training thread's, in its step and in fetching. It queues for a core in proportion to what it runs."""
     ran_ns, queued_ns = (max(0.0, seconds) * SECOND for seconds in map(sub, end.schedule, start.schedule))
-    running = None if fetching.workers or not fetching.loading else fetching.loading.fetch_cpu_fraction
-    in_fetching = min(1.0, running * fetching.wait_ns / ran_ns) if running and ran_ns else 0.0
+    running = fetching.loading.fetch_cpu_fraction if fetching and fetching.loading and not fetching.workers else None
+    in_fetching = min(1.0, running * fetching.wait_ns / ran_ns) if fetching and running and ran_ns else 0.0
     return int(queued_ns * (1 - in_fetching)), int(queued_ns * in_fetching)
 
 

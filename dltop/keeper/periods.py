@@ -11,7 +11,7 @@ from itertools import pairwise
 from operator import add
 from typing import Literal, NamedTuple
 
-from dltop.record.documents import Part, SavedFrame
+from dltop.record.documents import Part, SavedFrame, Waited
 from dltop.record.format2 import PERIOD_SLOTS
 from dltop.record.notes import unpack_note
 from dltop.snapshot.schema import Loading
@@ -44,6 +44,8 @@ class Spent(NamedTuple):
     overrun_ns: int = 0  # outside the loaders, when a batch was long overdue
     gpu_idle_ns: int = 0
     gpu_span_ns: int = 0
+    gpu_busy_ns: int = 0  # by NVML, of the next
+    gpu_read_ns: int = 0
 
 
 class Line(NamedTuple):
@@ -54,6 +56,8 @@ class Line(NamedTuple):
     frame: SavedFrame | None
     part: Literal["fetch", "gil", Part]
     ns: int
+    within: str | None = None
+    waits_on: Waited | None = None
 
 
 class Fetching(NamedTuple):
@@ -105,6 +109,11 @@ class Period(NamedTuple):
     worker_anonymous: int | None = None
     epochs: int | None = None
     elements: float | None = None  # in the tensors of one batch
+    steps: int = 0
+
+    @property
+    def cycles(self) -> int:
+        return self.batches or self.steps
 
 
 def largest(lines: Iterable[Line]) -> tuple[Line, ...]:
@@ -148,11 +157,12 @@ def joined(one: Period, later: Period) -> Period:
         later.worker_anonymous,
         later.epochs,
         _mean_elements(one, later),
+        one.steps + later.steps,
     )
 
 
 def is_open(period: Period) -> bool:
-    return period.batches < FEW_BATCHES and period.ended - period.began < LONGEST_OPEN_NS
+    return period.cycles < FEW_BATCHES and period.ended - period.began < LONGEST_OPEN_NS
 
 
 def _shares(period: Period) -> tuple[list[float], float]:
@@ -171,7 +181,7 @@ def _shares(period: Period) -> tuple[list[float], float]:
     )
     other_ns = max(spent.overrun_ns, spent.pause_ns + spent.gc_ns + spent.ranks_ns)
     step_ns = max(0, span_ns - spent.input_ns - spent.suspended_ns - other_ns)
-    return [part / span_ns for part in parts], step_ns / period.batches if period.batches >= FEW_BATCHES else 0.0
+    return [part / span_ns for part in parts], step_ns / period.cycles if period.cycles >= FEW_BATCHES else 0.0
 
 
 def misplaced_s(one: Period, later: Period) -> float:

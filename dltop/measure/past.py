@@ -8,6 +8,7 @@ from __future__ import annotations
 from dltop.measure.step import Steps
 from dltop.snapshot.schema import (
     Fetching,
+    Gpu,
     GpuIdle,
     HotLine,
     Loader,
@@ -53,10 +54,17 @@ def _from_samples(fetching: Fetching, period: Period) -> Loading:
     return Loading(stages, fetching.cpu_fraction, restarts=restarts if starting_s else None)
 
 
+def _gpu_idle(period: Period) -> GpuIdle | None:
+    """A period does not keep where its figure came from. Whichever it was, the GPU lost no more."""
+    idle = period.gpu_idle
+    return None if idle is None else GpuIdle(idle, idle, None, "events" if period.gpu_busy is None else "nvml")
+
+
 def in_period(rank: Rank, period: Period, steps: Steps) -> Rank:
     step = Step(lines=period.lines, contention=period.contention, longest_gc_s=rank.step.longest_gc_s)
     ledger = period.ledger._replace(seconds=max(JUDGED_AFTER_S, period.ledger.seconds))
-    past = _blank(rank)._replace(ledger=ledger, step=steps.of(period, step))
+    gpu = rank.gpu and Gpu(name=rank.gpu.name, busy_fraction=period.gpu_busy)
+    past = _blank(rank)._replace(ledger=ledger, step=steps.of(period, step), gpu=gpu)
     if (fetching := period.fetching) is None:
         return past
     loading, busy = fetching.loading or _from_samples(fetching, period), fetching.busy_fraction
@@ -83,7 +91,7 @@ def in_period(rank: Rank, period: Period, steps: Steps) -> Rank:
         workers=tuple((idle if n < loading.idle_workers else fetcher)._replace(id=n) for n in range(fetching.workers)),
         inline=None if fetching.workers else fetcher,
         window_s=JUDGED_AFTER_S,
-        gpu_idle=None if period.gpu_idle is None else GpuIdle(period.gpu_idle, period.gpu_idle, 0.0),
+        gpu_idle=_gpu_idle(period),
         fetch_stages=fetching.stages,
         **{name: value for name, value in loading._asdict().items() if name in Loader._fields},
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from dltop.snapshot.schema import Period, Step, StepLine
 
@@ -23,7 +23,7 @@ def step_ms(period: Period) -> float | None:
     if period.overrun > MOST_OVERRUN:
         return None
     share = ledger.step - max(0.0, period.overrun - ledger.pause - ledger.gc - ledger.ranks)
-    ms = share * ledger.seconds * 1000 / period.batches if period.batches >= FEW_BATCHES else 0
+    ms = share * ledger.seconds * 1000 / period.cycles if period.cycles >= FEW_BATCHES else 0
     return ms if ms >= NO_STEP_MS else None
 
 
@@ -45,13 +45,21 @@ def _ms_by_line(periods: Sequence[Period]) -> dict[object, float]:
     for period in periods:
         for line in period.lines:
             seconds[line.frame[:3], line.calling] += line.share * period.ledger.seconds
-    return {line: total * 1000 / sum(period.batches for period in periods) for line, total in seconds.items()}
+    return {line: total * 1000 / sum(period.cycles for period in periods) for line, total in seconds.items()}
+
+
+def _longest_stretch_s(periods: Sequence[Period]) -> float:
+    stretches = [periods[0].ledger.seconds]
+    for before, period in pairwise(periods):
+        follows = period.began_at - before.ended_at < 1
+        stretches.append(period.ledger.seconds + follows * stretches[-1])
+    return max(stretches)
 
 
 class Steps:
     def __init__(self, history: Sequence[Period]) -> None:
         self._timed = [(period, ms) for period in history if (ms := step_ms(period))]
-        self._sure = [(period, ms) for period, ms in self._timed if ms * period.batches >= SAMPLED_ENOUGH_MS]
+        self._sure = [(period, ms) for period, ms in self._timed if ms * period.cycles >= SAMPLED_ENOUGH_MS]
         self.quickest_ms = min((ms for _, ms in self._sure), default=None)
 
     def lately(self, step: Step) -> Step:
@@ -83,8 +91,9 @@ class Steps:
 
         return step._replace(
             ms=ms,
-            core_wait_ms=min(ms, period.core_wait * period.ledger.seconds * 1000 / period.batches),
+            core_wait_ms=min(ms, period.core_wait * period.ledger.seconds * 1000 / period.cycles),
             earlier_ms=usual_ms if quick else None,
             earlier_ago_s=period.ended_at - quick[-1].ended_at if quick else None,
+            earlier_for_s=_longest_stretch_s(quick) if quick else None,
             lines=tuple(map(timed, step.lines)),
         )

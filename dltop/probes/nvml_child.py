@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import pynvml
+# The keeper runs this in the job's Python, which may lack the bindings. They are installed beside dltop.
+sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)))
+try:
+    import pynvml
+except ImportError:
+    print("null", flush=True)
+    sys.exit()
 
 HUNG_AFTER_S = 20
 # The second means a driver older than pynvml. The job's environment may pin a pynvml that is too old to have it.
 FAILURES = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
+# The bits of nvmlClocksEventReasons, but for those that do not slow a busy device down.
+THROTTLES = {"set clocks": 0x2, "power cap": 0x4, "hardware slowdown": 0x8, "heat": 0x60, "power brake": 0x80}
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -34,6 +43,11 @@ def _device(index: int) -> dict[str, Any] | None:
     milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
     limit = _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    clients = _optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)
+    is_sliced = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    if is_sliced:  # these would be the whole card's
+        rates = memory = None
     return {
         "number": index,
         "uuid": _optional(pynvml.nvmlDeviceGetUUID, handle),
@@ -43,7 +57,11 @@ def _device(index: int) -> dict[str, Any] | None:
         "memory_total_bytes": memory.total if memory else None,
         "power_w": None if milliwatts is None else milliwatts / 1000,
         "power_limit_w": None if limit is None else limit / 1000,
-        "pids": [process.pid for process in processes],
+        "clock_mhz": _optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "max_clock_mhz": _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "throttled": [name for name, bits in THROTTLES.items() if reasons & bits],
+        "pids": [process.pid for process in (*processes, *(clients or ()))],
+        "partition": "mig" if is_sliced else "mps" if clients else None,
     }
 
 

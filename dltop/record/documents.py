@@ -65,6 +65,51 @@ class Settings(NamedTuple):
     extra_epochs: int = 0  # how many epochs its earlier iterators began, beyond one each
 
 
+class Field(NamedTuple):
+    """A tensor or an array in a batch."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    elements: int
+    size_bytes: int
+
+
+class Padding(NamedTuple):
+    """Of a batch's largest field. The sums are over the batches that were looked at, in positions along its rows."""
+
+    field: str
+    are_tokens: bool
+    batches: int = 0
+    real: int = 0
+    padded: int = 0
+    to_longest: int = 0  # had each batch been padded only to its longest row
+    grouped_share: float | None = None  # of `padded`, had the rows been batched by their length
+
+    @property
+    def share(self) -> float:
+        return 1 - self.real / self.padded if self.padded > 0 else 0.0
+
+
+class Shapes(NamedTuple):
+    """Each has its largest field first."""
+
+    usual: tuple[Field, ...] = ()
+    largest: tuple[Field, ...] = ()
+    last: tuple[Field, ...] = ()  # this and the next are of the batch that the loop had when the job ended
+    last_samples: tuple[int, ...] = ()
+    padding: Padding | None = None
+
+
+class OddField(NamedTuple):
+    """In samples that could not be collated. A shape is None where a sample lacks the field."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    usual: tuple[int, ...] | None
+    varies: bool = False  # most samples differ from each other, so no one is odd
+
+
 class SavedFailure(NamedTuple):
     # `lost` is a batch that could not be pickled, `exit` ended the job, and `hook` is dltop's own fault.
     kind: Literal["error", "died", "lost", "timeout", "exit", "hook"]
@@ -83,6 +128,9 @@ class SavedFailure(NamedTuple):
     exit_code: int | None = None  # negative for a signal
     rss: int | None = None
     file: str | None = None
+    odd: OddField | None = None
+    written_at: float | None = None  # the file's modification time
+    file_age_s: float | None = None  # since then; 0 if it was written to afterwards
 
 
 class SavedThread(NamedTuple):
@@ -147,7 +195,8 @@ class FetchProfile(NamedTuple):
     files: tuple[SlowFile, ...] = ()
 
 
-Part = Literal["step", "pause", "validation", "gc", "ranks"]
+Part = Literal["step", "pause", "validation", "gc", "ranks", "input"]
+Waited = Literal["socket", "file", "producer"]
 
 
 class SavedLine(NamedTuple):
@@ -157,10 +206,11 @@ class SavedLine(NamedTuple):
     calling: str | None
     package: str | None
     part: Part
-    waits_on: Literal["socket", "file"] | None
+    waits_on: Waited | None
     share: float  # of the recent time
     run_share: float
     samples: int = 0  # in all
+    within: str | None = None  # for input: the function that the loop has called
 
 
 class Rival(NamedTuple):
@@ -170,10 +220,41 @@ class Rival(NamedTuple):
     frame: SavedFrame
 
 
+class SpineCall(NamedTuple):
+    """A function on the way to the optimizer's step, with the lines at which it goes on."""
+
+    file: str
+    function: str
+    lines: tuple[int, ...]
+    is_last: bool = False
+    backward: int | None = None  # the line that calls it
+    forward: int | None = None  # the first that was seen to run a module
+
+
+class SourceLine(NamedTuple):
+    """A line that makes the input which the loop waits for, on whichever thread."""
+
+    frame: SavedFrame
+    calling: str | None
+    package: str | None
+    samples: int
+
+
+class Feeder(NamedTuple):
+    """A thread at the other end of the loop's wait."""
+
+    thread_id: int
+    name: str
+    frame: SavedFrame | None = None
+
+
 class StepProfile(NamedTuple):
     lines: tuple[SavedLine, ...] = ()
     rival: Rival | None = None
     longest_gc_ns: int = 0
+    sources: tuple[SourceLine, ...] = ()
+    feeders: tuple[Feeder, ...] = ()
+    feeds_itself: bool = False  # it takes steps, and no loader gives it batches
 
 
 class EpochPrint(NamedTuple):

@@ -113,6 +113,7 @@ class HeaderWords(NamedTuple):
     collectives_at: int  # when one was last seen to start or complete
     sightings: int
     history_at: int  # the offset of the lane that the keeper writes
+    rounds: int  # of the loop: each optimizer takes at most one step in a round
 
 
 class LoaderWords(NamedTuple):
@@ -150,7 +151,7 @@ class LoaderWords(NamedTuple):
     new_loader_epoch: int  # the last whose DataLoader object was not that of the epoch before
     receive_cpu_ns: int  # for reading and unpickling one batch: a running mean
     errors: int  # the exceptions that it has raised into the loop
-    sized_batches: int  # about one a second, of those that hold a tensor or an array
+    sized_batches: int  # those whose shapes were noted
     sized_elements: int  # in those tensors and arrays, as the loop got them
     booked_ns: int  # its waits that the ledger counts: the training thread's, and not those inside another loader's
     nested: int  # 1 if another loader draws from it
@@ -158,6 +159,7 @@ class LoaderWords(NamedTuple):
     starting_ns: int
     sampler_ns: int
     receiving_ns: int
+    sizes: int
 
 
 class FetchWords(NamedTuple):
@@ -220,6 +222,11 @@ class Totals(NamedTuple):
     suspended_ns: int
     gil_ns: int  # waiting for the GIL, within any of the parts; an estimate
     pauses: int
+    steps: int  # as `rounds` counts them
+
+
+class Round(NamedTuple):
+    at: int
 
 
 class Batch(NamedTuple):
@@ -261,6 +268,11 @@ class Epoch(NamedTuple):
     closing_ns: int
     batches: int
     complete: int
+
+
+class Size(NamedTuple):
+    batch: int
+    elements: int
 
 
 class Gap(NamedTuple):

@@ -34,21 +34,30 @@ def _fetch_lane(kind: Kind, fetches_kept: int) -> Section:
 HEADER_SECTION = arrange(
     Kind.HEADER,
     HeaderWords._fields,
-    spans={"about": 1792, "ending": 4096, "stacks": 8192, "collective": 2048, "step": 2048, "life": 64},
+    spans={"about": 1792, "ending": 4096, "stacks": 8192, "collective": 2048, "step": 3072, "life": 64},
     rings={
         "totals": (184, fields.Totals._fields),
         "footprints": (64, fields.Footprint._fields),
+        "rounds": (1024, fields.Round._fields),
         "sightings": (400, fields.Sighting._fields),
     },
 )
 LOADER_LANE = arrange(
     Kind.LOADER,
     LoaderWords._fields,
-    spans={"histogram": BUCKETS * WORD, "settings": 1536, "incident": 4096, "producers": 2048, "checks": 384},
+    spans={
+        "histogram": BUCKETS * WORD,
+        "settings": 1536,
+        "incident": 4096,
+        "producers": 2048,
+        "checks": 384,
+        "shapes": 1536,
+    },
     rings={
         "batches": (1024, fields.Batch._fields),
         "ticks": (320, fields.Tick._fields),
         "epochs": (128, fields.Epoch._fields),
+        "sizes": (64, fields.Size._fields),
         "gaps": (512, fields.Gap._fields),
     },
 )

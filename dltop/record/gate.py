@@ -21,7 +21,7 @@ TEXTS_CACHED = 2048
 _FIELDS: dict[Rule, str] = {
     masking.path: "file path detail folder argv",
     masking.code: """Frame.file frame frames function site exception dataset sampler stage inner calling package
-        calling_package Stage.name Line.name""",
+        calling_package within repeating Stage.name Line.name""",
     masking.source_line: "source",
     masking.sample: "sample_text sample key",
     masking.variable: "variables",

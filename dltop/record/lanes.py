@@ -10,7 +10,16 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from dltop.record import fields
-from dltop.record.documents import FetchChecks, FetchProfile, LoopChecks, Producers, SavedFailure, SavedStacks, Settings
+from dltop.record.documents import (
+    FetchChecks,
+    FetchProfile,
+    LoopChecks,
+    Producers,
+    SavedFailure,
+    SavedStacks,
+    Settings,
+    Shapes,
+)
 from dltop.record.fields import (
     PHASE_BITS,
     PHASE_MASK,
@@ -33,6 +42,8 @@ Read = Callable[[int, int], bytes]  # offset and size; short reads are padded wi
 def _matcher(kind: Any, stored: tuple[str, ...]) -> Callable[[tuple[int, ...]], Any]:
     """Makes a named tuple from the values of the stored fields, matching them by name."""
     pick = itemgetter(*(stored.index(name) if name in stored else -1 for name in kind._fields))
+    if len(kind._fields) == 1:  # then `itemgetter` gives no tuple
+        return lambda values: kind(pick((*values, UNKNOWN)))
     return lambda values: kind._make(pick((*values, UNKNOWN)))
 
 
@@ -141,6 +152,7 @@ class LoaderLane(SectionReader[LoaderWords]):
         self.ticks = self.ring("ticks", fields.Tick)
         self.epochs = self.ring("epochs", fields.Epoch)
         self.gaps = self.ring("gaps", fields.Gap)
+        self.shapes, self.sizes = self.note("shapes", Shapes), self.ring("sizes", fields.Size)
 
     @property
     def is_waiting(self) -> bool:

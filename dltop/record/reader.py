@@ -11,7 +11,7 @@ import zlib
 from dltop.errors import DltopError
 from dltop.record import format1, format2
 from dltop.record.documents import About, Collective, SavedFailure, SavedStacks, StepProfile
-from dltop.record.fields import UNKNOWN, Footprint, HeaderWords, Kind, Totals
+from dltop.record.fields import UNKNOWN, Footprint, HeaderWords, Kind, Round, Totals
 from dltop.record.lanes import FetchLane, HistoryLane, LoaderLane, SectionReader
 from dltop.record.layout import MAGIC, WORD, Layout
 from dltop.record.signals import is_by
@@ -72,6 +72,7 @@ class RunReader:
         self.collective = self.header.note("collective", Collective)
         self.step = self.header.note("step", StepProfile)
         self.totals = self.header.ring("totals", Totals)
+        self.rounds = self.header.ring("rounds", Round)
         self.footprints = self.header.ring("footprints", Footprint)
         self.loaders: list[LoaderLane] = []
         self.fetchers: list[FetchLane] = []

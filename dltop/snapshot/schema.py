@@ -7,12 +7,17 @@ None means "not measured". Fields may be added, with a default; none may change 
 import signal
 from typing import Literal, NamedTuple, get_args
 
+from dltop.record.documents import Field as Field
+from dltop.record.documents import OddField
+from dltop.record.documents import Shapes as Shapes
 from dltop.record.signals import is_by
 
 SCHEMA = 1
 HISTORIES_SAVED = 8
 
 HUNG_AFTER_S = 300.0
+# A GPU that waits for other ranks is this fully utilised, at no more than this share of its power limit.
+WAITING_GPU_PERCENT, WAITING_POWER_SHARE = 90.0, 0.3
 
 # The most urgent first. `stalled` becomes `hung` with proof, or with time; `gone` has ended, and how was not seen.
 State = Literal["crashed", "hung", "stalled", "slow", "leak", "healthy", "starting", "finished", "gone"]
@@ -186,7 +191,8 @@ class Settings(NamedTuple):
 class GpuIdle(NamedTuple):
     fraction: float | None
     run_fraction: float
-    longest_s: float
+    longest_s: float | None
+    source: Literal["events", "nvml"] = "events"  # NVML's utilisation gives only the most that it can be
 
 
 class Stage(NamedTuple):
@@ -197,6 +203,7 @@ class Stage(NamedTuple):
     package: str | None = None  # None for the user's own code
     frame: Frame | None = None  # the user's line that leads to it
     blurred: bool = False  # much of its share may belong to Python code that runs just before it
+    doubt: float = 0.0  # that part of `share`
 
 
 class WholeRun(NamedTuple):
@@ -273,6 +280,8 @@ class Failure(NamedTuple):
     rss_bytes: int | None = None
     file: str | None = None
     collective: str | None = None  # the call for other ranks that raised the exception
+    odd: OddField | None = None
+    file_age_s: float | None = None  # since its file was last written to
 
 
 Doubt = Literal["shared limit", "hidden waits", "spinning", "other ranks", "busy host", "drifting step"]
@@ -336,6 +345,7 @@ class DataChecks(NamedTuple):
     has_varied: bool = False
     replicas: int | None = None  # that a distributed sampler splits the data among
     picks_own_part: bool = False  # only in what 0.1.0 stored
+    repeating: str | None = None  # a generator that a worker began the last two checked epochs alike with
 
 
 class Replicas(NamedTuple):
@@ -344,6 +354,12 @@ class Replicas(NamedTuple):
     kind: Literal["DDP", "FSDP"]
     first: int
     size: int
+
+
+class BatchSize(NamedTuple):
+    batch: int  # its number
+    elements: int
+    step_ms: float  # until the loop asked for the next
 
 
 class Loader(NamedTuple):
@@ -395,6 +411,8 @@ class Loader(NamedTuple):
     pinnable_bytes: int | None = None  # in a recent batch's CPU tensors; 0 if any tensor is on a device
     checks: DataChecks | None = None
     errors: int | None = None  # the exceptions that it has raised into the loop
+    shapes: Shapes | None = None
+    sizes: tuple[BatchSize, ...] = ()  # the latest, for one of several ranks
 
     @property
     def fetchers(self) -> tuple[Worker, ...]:
@@ -403,6 +421,20 @@ class Loader(NamedTuple):
     @property
     def waiting(self) -> bool:
         return self.phase not in (None, "outside")
+
+    @property
+    def tokens_per_batch(self) -> tuple[float, float] | None:
+        """Real, and with the padding."""
+        found = self.shapes and self.shapes.padding
+        return (
+            (found.real / found.batches, found.padded / found.batches)
+            if found and found.are_tokens and found.batches > 0
+            else None
+        )
+
+
+Throttle = Literal["set clocks", "power cap", "hardware slowdown", "heat", "power brake"]
+Sharing = Literal["mig", "mps", "processes"]
 
 
 class Gpu(NamedTuple):
@@ -414,6 +446,11 @@ class Gpu(NamedTuple):
     memory_total_bytes: int | None = None
     power_w: float | None = None
     power_limit_w: float | None = None
+    clock_mhz: int | None = None
+    max_clock_mhz: int | None = None
+    throttled: tuple[Throttle, ...] = ()
+    shared: Sharing | None = None  # then its figures are not this job's alone
+    busy_fraction: float | None = None  # its recent mean utilisation, if that is all this job's work
 
 
 class Cpu(NamedTuple):
@@ -459,7 +496,7 @@ class Ledger(NamedTuple):
     """How the training thread's time divides. The shares add up to 1."""
 
     seconds: float
-    input: float  # waiting for any loader
+    input: float  # waiting for any loader or, in a loop with none, making its input
     step: float  # with any wait for the GPU
     pause: float = 0.0  # validation, checkpoints, and waits on sockets and files
     gc: float = 0.0
@@ -473,12 +510,13 @@ class StepLine(NamedTuple):
 
     frame: Frame
     share: float  # of the wall time
-    part: Literal["step", "pause", "gc", "ranks"] = "step"
+    part: Literal["step", "pause", "gc", "ranks", "input"] = "step"
     calling: str | None = None
     package: str | None = None  # of `calling`
-    waits_on: Literal["socket", "file"] | None = None
+    waits_on: Literal["socket", "file", "producer"] | None = None
     ms: float | None = None  # for each batch
     earlier_ms: float | None = None
+    within: str | None = None  # for input: the function that the loop has called
 
 
 class Contention(NamedTuple):
@@ -503,6 +541,20 @@ class Step(NamedTuple):
     pauses: int | None = None
     pause_share: float | None = None
     pause_line: StepLine | None = None
+    earlier_for_s: float | None = None  # the longest that it kept `earlier_ms` up
+    median_share: float | None = None  # the median time from one step to the next, against the mean
+
+
+class Pace(NamedTuple):
+    """Of optimizer steps. Several optimizers that take theirs in turn count as one."""
+
+    per_s: float | None = None
+    run_per_s: float | None = None
+    ms: Percentiles = Percentiles()  # from one to the next
+    histogram: Histogram = Histogram()
+    input_ms: Percentiles = Percentiles()  # for each step; from samples, and the mean of each second
+    input_histogram: Histogram = Histogram()
+    timeline: tuple[float, ...] = ()  # one rate a second, oldest first
 
 
 class Holdup(NamedTuple):
@@ -531,6 +583,7 @@ class Pause(NamedTuple):
     dead_child: Failure | None = None  # one that failed, while the training thread waits on other processes
     live_children: int | None = None  # beside that one
     alone: bool | None = None  # it has no other Python thread, and no child but for workers
+    unreadable: bool = False  # a call holds the GIL, so the hook cannot tell whether it waits for other ranks
 
 
 class Collective(NamedTuple):
@@ -616,6 +669,13 @@ class Period(NamedTuple):
     worker_anonymous_bytes: int | None = None
     epochs: int | None = None  # of training, that had begun by its end
     batch_elements: float | None = None  # in the tensors of one batch
+    gpu_busy: float | None = None  # as `Gpu.busy_fraction`
+    steps: int = 0  # of the optimizer
+
+    @property
+    def cycles(self) -> int:
+        """How often the loop went round."""
+        return self.batches or self.steps
 
     @property
     def ended_at(self) -> float:
@@ -684,6 +744,9 @@ class Rank(NamedTuple):
     replicas: Replicas | None = None
     interrupted: bool = False  # by Ctrl-C, which is no crash
     optimizer_steps: int | None = None
+    pace: Pace | None = None
+    feeds_itself: bool = False  # it takes steps, and no loader gives it batches
+    producers: tuple[Worker, ...] = ()  # the threads that the loop has waited for and, with no workers, its children
 
     @property
     def running(self) -> bool:

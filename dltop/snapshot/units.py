@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
-from dltop.snapshot.schema import BlockedOn, Frame, Process, Trend
+from dltop.snapshot.schema import BlockedOn, Field, Frame, Process, Trend
 from dltop.stacks.origins import package_of
 
 DASH = "-"
@@ -111,6 +112,14 @@ def plural(count: float | None, noun: str) -> str:
     if count is None:
         return f"{DASH} {noun}{ending}"
     return f"{count:,.0f} {noun}{ending}" if count == int(count) else f"{count:.1f} {noun}{ending}"
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return "×".join(map(str, sizes)) or "one number"
+
+
+def fields(some: Sequence[Field]) -> str:
+    return ", ".join(f"{field.name} {shape(field.shape)} {field.dtype}" for field in some)
 
 
 def packaged(name: str, package: str | None) -> str:

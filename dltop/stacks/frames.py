@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dltop.snapshot.schema import Frame, Worker
 from dltop.stacks.origins import is_in, is_third_party, package_of
+from dltop.stacks.step_lines import WAITS
 
 WORKER_LOOP = "_worker_loop"
 MAX_CALLS = 16
@@ -19,6 +20,7 @@ _COLLECTIVE = re.compile(
 _DISTRIBUTED = [
     f"torch/distributed/{name}.py" for name in ("distributed_c10d", "utils", "_functional_collectives", "nn/functional")
 ]
+_DDP = "torch/nn/parallel/distributed.py"
 # DDP waits for its peers in these, through calls that are not Python's.
 _DDP_WAITS = ("_distributed_broadcast_coalesced", "_match_all_reduce_for_bwd_pass", "_pre_forward")
 _EXIT = (("threading.py", "_shutdown"), ("multiprocessing/util.py", "_exit_function"))
@@ -67,9 +69,13 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     for frame in reversed(below):
         if is_in(frame.file, *_DISTRIBUTED) and _COLLECTIVE.fullmatch(name_of(frame)):
             return name_of(frame).lstrip("_")
-    if below and is_in(below[0].file, "torch/nn/parallel/distributed.py") and name_of(below[0]) in _DDP_WAITS:
+    if below and is_in(below[0].file, _DDP) and name_of(below[0]) in _DDP_WAITS:
         return "broadcast"
     return "backward" if below and is_in(below[0].file, "torch/autograd/") and "backward" in below[0].function else None
+
+
+def in_ddp_forward(frames: Sequence[Frame]) -> bool:
+    return any(is_in(frame.file, _DDP) and name_of(frame) == "forward" for frame in calls_below(frames))
 
 
 def exit_wait(frames: Sequence[Frame]) -> Frame | None:
@@ -85,6 +91,11 @@ def located(worker: Worker, stack: Sequence[Frame]) -> Worker:
 
 def is_worker(frames: Sequence[Frame | SpyFrame]) -> bool:
     return any(frame.function == WORKER_LOOP for frame in frames)
+
+
+def waits_for_another(frames: Sequence[Frame]) -> bool:
+    """Thread or process."""
+    return bool(frames) and is_in(frames[0].file, *WAITS)
 
 
 def learns(frames: Iterable[Frame]) -> bool:

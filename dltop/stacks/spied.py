@@ -15,9 +15,9 @@ def frames_of(frames: Sequence[SpyFrame]) -> tuple[Frame, ...]:
 
 
 def live_part(frames: Sequence[SpyFrame]) -> Sequence[SpyFrame]:
-    """A forked worker still carries its parent's frames beneath its loop."""
+    """A forked child still carries its parent's frames beneath its own."""
     for depth, frame in enumerate(frames):
-        if frame.function == WORKER_LOOP:
+        if frame.function == WORKER_LOOP or (is_in(frame.file, "multiprocessing/") and name_of(frame) == "_bootstrap"):
             return frames[: depth + 1]
     return frames
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import re
+from collections.abc import Iterable
 from enum import Flag, auto
+from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple
 
@@ -18,9 +19,10 @@ class Sign(Flag):
     COLLECTIVE = auto()
     SAVING = auto()
     NETWORK = auto()
-    QUEUE = auto()
+    WAIT = auto()  # for another thread or process
 
 
+WAITS = "queue.py", "threading.py", "selectors.py", "subprocess.py", "concurrent/futures/", "multiprocessing/"
 _FILES = {
     Sign.MODEL: [
         f"torch/{part}/" for part in ("nn/modules", "optim", "autograd", "cuda", "amp", "_dynamo", "_inductor")
@@ -28,11 +30,11 @@ _FILES = {
     Sign.COLLECTIVE: ["torch/distributed/distributed_c10d.py"],
     Sign.SAVING: ["torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/"],
     Sign.NETWORK: ["socket.py", "ssl.py"],
-    Sign.QUEUE: ["queue.py"],
 }
-# Under a framework, the user's line is just `trainer.fit`. A call with such a name says more than that one.
-_TELLING = re.compile(r"_?(save|log_|log$|evaluat|validation_step|backward|optimizer_step)")
-_DISPATCH = re.compile(r"<|_(wrapped_)?call_impl|wrapper|decorate_context")
+_DISPATCH = "torch/utils/_contextlib.py", "contextlib.py", "functools.py", HOOK
+DEEP = 8  # calls below the user's line
+# With gloo, a thread that sleeps in one of these waits for other ranks.
+MEETING = "torch/autograd/", "torch/distributed/", "torch/nn/parallel/distributed.py"
 
 
 class StepLine(NamedTuple):
@@ -46,21 +48,30 @@ def _signs_of(file: str) -> int:
     return sum(sign.value for sign, libraries in _FILES.items() if is_in(file, *libraries))
 
 
+def signs_of(files: Iterable[str]) -> Sign:
+    """For a stack's files, outermost first. Every thread begins in `threading`, so only the innermost can be a wait."""
+    signs, file = 0, ""
+    for file in files:
+        signs |= _signs_of(file)
+    return Sign(signs | Sign.WAIT.value * is_in(file, *WAITS))
+
+
+def is_transparent(file: str, function: str) -> bool:
+    """A comprehension, or a frame that only passes a call on."""
+    in_module = is_in(file, "torch/nn/modules/module.py") and function.endswith("_call_impl")
+    return in_module or function.endswith(("comp>", "<genexpr>")) or is_in(file, *_DISPATCH)
+
+
 def line_of(innermost: FrameType) -> tuple[StepLine, Sign]:
-    signs, own, below = 0, None, []
-    frame: FrameType | None = innermost
-    while frame is not None:
-        code = frame.f_code
-        signs |= _signs_of(code.co_filename)
-        if own is None and package_of(code.co_filename) is None:
-            own = frame
-        elif own is None:
-            below.append(code)
-        frame = frame.f_back
-    shown = own or innermost
-    saved = shown.f_code.co_filename, shown.f_lineno or shown.f_code.co_firstlineno, shown.f_code.co_name
-    calls = [c for c in reversed(below) if not _DISPATCH.match(c.co_name) and not is_in(c.co_filename, HOOK)]
+    frames = [frame for frame, _ in walk_stack(innermost)]
+    codes = [frame.f_code for frame in frames]
+    shown = [depth for depth, code in enumerate(codes) if not is_transparent(code.co_filename, code.co_name)] or [0]
+    own = next((depth for depth in shown if package_of(codes[depth].co_filename) is None), None)
+    frame, signs = frames[own or 0], signs_of(code.co_filename for code in reversed(codes))
+    saved = frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno, frame.f_code.co_name
+    calls = [codes[depth] for depth in reversed(shown) if own is None or depth < own]
     if not calls:
-        return StepLine(saved), Sign(signs)
-    call = next((call for call in calls if _TELLING.match(call.co_name)), calls[0])
-    return StepLine(saved, getattr(call, "co_qualname", call.co_name), package_of(call.co_filename)), Sign(signs)
+        return StepLine(saved), signs
+    # Under a framework, the user's line is just `trainer.fit`. The call that saves, sends or computes says more.
+    call = next((call for call in calls if _signs_of(call.co_filename)), calls[0]) if len(calls) > DEEP else calls[0]
+    return StepLine(saved, getattr(call, "co_qualname", call.co_name), package_of(call.co_filename)), signs

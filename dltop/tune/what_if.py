@@ -126,7 +126,7 @@ def _other_gains(
     now = current.batches_per_s
     if best.num_workers > current.num_workers and _waits(load):
         yield "shared limit", speed(best._replace(num_workers=current.num_workers)) / now
-    if job.rank.gpu is not None and job.loader.gpu_idle is None:
+    if job.rank.gpu is not None and (job.loader.gpu_idle is None or job.loader.gpu_idle.source == "nvml"):
         yield "hidden waits", 1.0
     if reading.spins:
         working = job.load(reading._replace(spins=False))

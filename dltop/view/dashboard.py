@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from dltop.snapshot.schema import Loader, ProcessDump, Rank, Snapshot, Worker
+from dltop.diagnose import own_input
+from dltop.snapshot.schema import Histogram, Loader, Pace, Percentiles, ProcessDump, Rank, Snapshot, Worker
 from dltop.view import evidence, fetching, findings, ledger, loaders, plots, ranks, table, timeline, training, workers
 from dltop.view.heading import heading
 from dltop.view.layout import ALL, Claim, Panel, most_needed, shared
-from dltop.view.lines import Line, padded, rule
+from dltop.view.lines import Line, clipped, padded, rule
 from dltop.view.pipeline import time_rows
 from dltop.view.table import Cells, Order
 from dltop.view.verdict import MOST_LINES, verdict
 
 USUAL_WIDTH = 80  # on a narrower screen, the verdict gets more lines
 LOWEST_PLOT = 2
+Plot = tuple[str, Histogram, Percentiles]
 
 # Who gets rows, in this order. `first` is the fetch or the step, whichever explains more, and `second` is the other.
 # fmt: off
@@ -53,16 +55,24 @@ class Choices(NamedTuple):
 
 
 def _histograms(loader: Loader, whole_run: bool, width: int, rows: int) -> list[Line]:
-    """With too few rows for bars, only their titles are drawn, which hold the percentiles."""
     source = loader.run if whole_run else loader
-    half, suffix, height = width // 2, " (run)" if whole_run else "", max(LOWEST_PLOT, rows - 2)
-    left = plots.histogram(
-        f"Wait{suffix}" if whole_run else "Loop wait", source.wait_histogram, source.wait_ms, half, height
-    )
-    right = plots.histogram(f"Fetch{suffix}", source.fetch_histogram, source.fetch_ms, width - half, height)
-    lines = [[*padded(one, half), *other] for one, other in zip(left, right, strict=True)]
-    measured = source.wait_histogram.counts or source.fetch_histogram.counts
-    return lines if len(lines) <= rows and measured else lines[:1]
+    waits = "Wait (run)" if whole_run else "Loop wait", source.wait_histogram, source.wait_ms
+    return _side_by_side(waits, ("Fetch" + " (run)" * whole_run, source.fetch_histogram, source.fetch_ms), width, rows)
+
+
+def _step_histograms(rank: Rank, pace: Pace, width: int, rows: int) -> list[Line]:
+    names = [name for name, _, _ in own_input.by_function(rank)]
+    title = clipped(names[0], 16) if len(names) == 1 else "Input"
+    making = f"~{title}", pace.input_histogram, pace.input_ms
+    return _side_by_side(("Step to step", pace.histogram, pace.ms), making, width, rows)
+
+
+def _side_by_side(left: Plot, right: Plot, width: int, rows: int) -> list[Line]:
+    """With too few rows for bars, only their titles are drawn, which hold the percentiles."""
+    half, height = width // 2, max(LOWEST_PLOT, rows - 2)
+    pairs = zip(plots.histogram(*left, half, height), plots.histogram(*right, width - half, height), strict=True)
+    lines = [[*padded(one, half), *other] for one, other in pairs]
+    return lines if len(lines) <= rows and (left[1].counts or right[1].counts) else lines[:1]
 
 
 def _top(
@@ -80,7 +90,7 @@ def _counted(title: str, wanted: str, matching: int, total: int, shown: int) -> 
 
 
 def _worker_table(rank: Rank, loader: Loader | None, choices: Choices, width: int, rows: int) -> list[Line]:
-    everyone = loader.fetchers if loader else (rank.main,)
+    everyone = workers.rows_of(rank, loader)
     if not everyone or rows < 3:
         return []
     matching = workers.filtered(everyone, choices.wanted)
@@ -93,7 +103,7 @@ def _worker_table(rank: Rank, loader: Loader | None, choices: Choices, width: in
     order, selected, middle = choices.order, choices.selected, choices.middle
     lines = table.table(columns, ordered, workers.style_of, width, rows - 2, order, selected, middle, below)
     shown = sum(cells is None for _, cells in table.in_sight(ordered, rows - 2, selected, middle, below))
-    title = workers.title_of(loader) if loader else "Process"
+    title = workers.title_of(rank, loader)
     title = _counted(title, choices.wanted, len(matching), len(everyone), shown)
     return [rule(title, width, workers.settings_of(loader) if loader else ""), *lines]
 
@@ -128,6 +138,8 @@ def _rank_panels(
         del panels["first" if training.explains_more(rank) else "second"]
     if loader and not loader.estimated:
         panels["plots"] = partial(_histograms, loader, choices.whole_run, width)
+    elif rank.pace:
+        panels["plots"] = partial(_step_histograms, rank, rank.pace, width)
     return panels
 
 

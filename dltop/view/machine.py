@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dltop.diagnose.step import is_throttled
 from dltop.snapshot import units
 from dltop.snapshot.schema import Descriptors, Gpu, Rank
 from dltop.view.lines import LABEL_WIDTH, Line, clipped, labelled, listed
 
 NOTABLE_GROWTH_BYTES = 8 << 20
+SHARED = {"mig": "a MIG slice", "mps": "shared by MPS", "processes": "shared with others"}
 
 
 def _used_of(used: float | None, total: float | None) -> str:
@@ -21,6 +23,8 @@ def gpu_row(gpu: Gpu, width: int) -> Line:
     busy = units.percent(None if gpu.utilization_percent is None else gpu.utilization_percent / 100)
     power = units.DASH if gpu.power_w is None else f"{gpu.power_w:.0f} W"
     text = f"{clipped(name, 24)}  util {busy}  {_used_of(gpu.memory_used_bytes, gpu.memory_total_bytes)}  {power}"
+    text += f"  {SHARED[gpu.shared]}" if gpu.shared else ""
+    text += f"  {gpu.clock_mhz} MHz: {', '.join(gpu.throttled)}" if is_throttled(gpu) else ""
     return labelled("GPU" if gpu.number is None else f"GPU {gpu.number}", text, width)
 
 

@@ -120,10 +120,12 @@ def _waits(rank: Rank, loader: Loader, width: int) -> list[tuple[int, Line]]:
     if idle is None:
         return [] if loader.estimated and rank.ledger else [(3, _wait(rank, loader, width))]
     text = f"{units.percent(idle.fraction)} now, {units.percent(idle.run_fraction)} of the run"
-    texts = (f"{text}, longest {units.seconds(idle.longest_s)}", text)
+    if idle.source == "nvml":
+        return [(3, labelled("GPU idle", f"up to {text}, by NVML", width)), (4, _wait(rank, loader, width))]
+    texts = (f"{text}, longest {units.seconds(idle.longest_s)}, by CUDA events", f"{text}, by CUDA events", text)
     # GPU idle time is measured only when a wait ends, so it hides a wait that is still going on.
     # The loop's own wait matters as much in that case.
-    stuck = loader.waiting and (loader.for_s or 0) > max(2.0, idle.longest_s)
+    stuck = loader.waiting and (loader.for_s or 0) > max(2.0, idle.longest_s or 0)
     gpu = _row("GPU idle", texts, loader.timeline.gpu_idle, 1, width, "warn")
     return [(3, gpu), (3 if stuck else 10, _wait(rank, loader, width))]
 
@@ -136,6 +138,27 @@ def _speed(loader: Loader, width: int) -> Line:
     samples = "" if loader.samples_per_s is None else f", {units.number(loader.samples_per_s)} samples/s"
     top = max(filter(None, values[-max(1, _strip_width(width)) :]), default=1)
     return _row("Speed", (text + samples, text), values, top, width, dated=True)
+
+
+def _contents(loader: Loader, width: int) -> list[tuple[int, Line]]:
+    shapes, rate, rows = loader.shapes, loader.batches_per_s, []
+    if shapes and shapes.usual:
+        largest = (
+            f"; largest {units.shape(shapes.largest[0].shape)}"
+            if shapes.largest[:1] not in ((), shapes.usual[:1])
+            else ""
+        )
+        size = units.size(sum(field.size_bytes for field in shapes.usual))
+        texts = [
+            f"{units.fields(shapes.usual[:count])}{', …' * (count < len(shapes.usual))} ({size}){largest}"
+            for count in range(len(shapes.usual), 0, -1)
+        ]
+        rows.append((11, _row("Shapes", texts, (), 0, width)))
+    if shapes and shapes.padding and rate is not None and (tokens := loader.tokens_per_batch):
+        real, padded = (units.number(rate * count) for count in tokens)
+        text = f"{real}/s real, {padded}/s with the padding, which is {units.percent(shapes.padding.share)}"
+        rows.append((8, labelled("Tokens", text, width)))
+    return rows
 
 
 def time_rows(
@@ -152,9 +175,14 @@ def time_rows(
     elif loader:
         rows += [(2, _speed(loader, width)), *_waits(rank, loader, width)]
         rows.append((12 if loader.inline else 4, _queue(loader, width)))
+        rows += _contents(loader, width)
         rows += [(9, path)] if (path := _path(rank, loader, width)) else []
     if only_its_own:
         return rows
+    if rank.pace and rank.feeds_itself:
+        text, values = f"{units.number(rank.pace.per_s)} steps/s", rank.pace.timeline
+        both = f"{text} (whole run: {units.number(rank.pace.run_per_s)})"
+        rows.append((2, _row("Pace", (both, text), values, max(values, default=1), width, dated=True)))
     if rank.running or loader is None:
         rows += [(6, machine.gpu_row(rank.gpu, width))] if rank.gpu else []
         rows.append((7, machine.host_row(rank, width)))

@@ -54,7 +54,7 @@ class Row(NamedTuple):
 
 
 ROWS = (
-    Row("Speed", lambda p: p.batches / max(0.001, p.ledger.seconds), lambda top: f"{units.number(top)}/s"),
+    Row("Speed", lambda p: p.cycles / max(0.001, p.ledger.seconds), lambda top: f"{units.number(top)}/s"),
     Row("Input", lambda p: p.ledger.input, units.percent, 1.0, "warn"),
     Row("GPU idle", lambda p: p.gpu_idle, units.percent, 1.0, "warn"),
     Row("Pauses", lambda p: p.ledger.pause + p.ledger.gc + p.ledger.suspended, units.percent, 1.0),

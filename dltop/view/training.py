@@ -14,17 +14,17 @@ GROWN = 1.5
 SHARE_OF_GROWTH = 0.2  # of the step's, that a line must account for
 # The least that is worth a remark: a share of the wall time, a share of the step, and one collection's length.
 NOTABLE_SHARE, NOTABLE_CORE_WAIT, NOTABLE_GC_S = 0.05, 0.15, 0.05
-_PARTS = {"pause": "a pause", "gc": "GC", "ranks": "waits for other ranks"}
+_PARTS = {"pause": "a pause", "gc": "GC", "ranks": "waits for other ranks", "input": "input"}
 
 
 def _has_grown(ms: float | None, earlier_ms: float | None) -> bool:
     return ms is not None and earlier_ms is not None and ms > GROWN * earlier_ms
 
 
-def _title(step: Step) -> str:
+def _title(step: Step, has_batches: bool) -> str:
     if step.ms is None:
         return "Training thread"
-    title = f"Step, {units.milliseconds(step.ms)} a batch"
+    title = f"Step, {units.milliseconds(step.ms)}{' a batch' * has_batches}"
     if _has_grown(step.ms, step.earlier_ms):
         when = "" if step.earlier_ago_s is None else f", {units.seconds(step.earlier_ago_s)} ago"
         title += f" (was {units.milliseconds(step.earlier_ms)}{when})"
@@ -83,9 +83,13 @@ def step_panel(rank: Rank, width: int, rows: int, sources_below: bool = False, w
         lines = [shares.on_one_line(entries, width)]
     else:
         lines = shares.as_rows(entries[:room], width, sources_below)
-    return [rule(whose + _title(rank.step), width, "shares of all the time" * bool(lines)), *lines, *notes]
+    return [
+        rule(whose + _title(rank.step, not rank.feeds_itself), width, "shares of all the time" * bool(lines)),
+        *lines,
+        *notes,
+    ]
 
 
 def explains_more(rank: Rank) -> bool:
     """Whether the training thread's lines say more about this rank than its loaders' stages do."""
-    return rank.ledger is not None and rank.ledger.input < STARVED_SHARE
+    return rank.ledger is not None and (rank.feeds_itself or rank.ledger.input < STARVED_SHARE)

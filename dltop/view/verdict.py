@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltop.diagnose import brevity, deadlocks, incidents, progress
+from dltop.diagnose.starvation import STARVED_SHARE, idle_text
 from dltop.snapshot import units
 from dltop.snapshot.schema import HALTED, Finding, Frame, Rank, Snapshot
 from dltop.stacks import frames
@@ -165,7 +166,10 @@ def _pause(snapshot: Snapshot, rank: Rank) -> str | None:
         for each in paused
         if (call := deadlocks.call_of(each)) and progress.still_s(each) >= LONG_OUTSIDE_S / 2
     }
-    working = min((each for each in ranks if each not in waiting), key=progress.still_s, default=None)
+    others = [each for each in ranks if each not in waiting and not deadlocks.is_unknown(each)]
+    working = min(others, key=progress.still_s, default=None)
+    if waiting and not working and rank.world_size > len(ranks):
+        return deadlocks.wait_text(waiting, whom="a rank that is out of view")
     if waiting and working:
         doing = _doing(working) if working in paused else "draws batches"
         return f"rank {working.rank} {doing}, and {deadlocks.wait_text(waiting)}"
@@ -199,6 +203,9 @@ def _finished(snapshot: Snapshot, rank: Rank) -> str:
     terminated = any(finding.code == "job-terminated" for finding in snapshot.findings)
     ended = "was ended by SIGTERM" if terminated else "was stopped by Ctrl-C" if rank.interrupted else None
     loader = rank.chief_loader
+    if loader is None and rank.run_ledger:
+        making = f"making input took {units.percent(rank.run_ledger.input)} of the run"
+        return f"the job {ended or 'ended'} after {units.plural(rank.optimizer_steps, 'step')}; {making}"
     if loader is None or loader.estimated:
         return f"the job {ended or 'has ended'}"
     waited = rank.run_ledger.input if rank.run_ledger else loader.run.wait_fraction
@@ -216,15 +223,18 @@ def _incidents_cost(snapshot: Snapshot) -> str:
 
 def _starting(rank: Rank) -> str:
     loader = rank.chief_loader
-    if loader is None:
-        return "no DataLoader is in use yet" if rank.has_torch else "this process has not imported torch"
-    if not loader.estimated and not loader.batches:
+    if loader is None and not rank.steps:
+        return "no batch and no step yet" if rank.has_torch else "this process has not imported torch"
+    if loader and not loader.estimated and not loader.batches:
         return f"waiting for the first batch of {loader.name}"
     return "too early to tell"
 
 
 def _healthy(rank: Rank) -> str:
     loader, main = rank.chief_loader, rank.main
+    if rank.feeds_itself and rank.pace and rank.ledger:
+        making = f"making input takes {units.percent(rank.ledger.input)} of the time"
+        return f"{units.number(rank.pace.per_s)} steps/s with no loader; {making}"
     if main.phase == "outside" and (main.for_s or 0) >= LONG_OUTSIDE_S and rank.hooked:
         if rank.optimizer_steps and rank.pause and rank.pause.for_s < LONG_OUTSIDE_S:
             return f"the optimizer takes steps, with no new batch for {units.seconds(main.for_s)}"
@@ -236,15 +246,15 @@ def _healthy(rank: Rank) -> str:
             "not the trainer's; dltop.watch() can time those"
         )
     if loader is None and rank.optimizer_steps:
-        return (
-            f"{units.plural(rank.optimizer_steps, 'step')} so far; with no DataLoader, the wait for input is not known"
-        )
+        return f"{units.plural(rank.optimizer_steps, 'step')} so far; where their time goes is not known yet"
     if loader is None or rank.wait_fraction is None:
         return "no hang or leak seen; without stacks or the hook, the wait for input is not known"
     share = units.percent(rank.ledger.input if rank.ledger else rank.wait_fraction)
     waits = f"the loop waits for input {'an estimated ' if loader.estimated else ''}{share} of the time"
+    if rank.ledger and rank.ledger.ranks >= STARVED_SHARE:
+        return f"{waits}, and for other ranks {units.percent(rank.ledger.ranks)}"
     if loader.gpu_idle and loader.gpu_idle.fraction is not None:
-        return f"{waits}, which leaves the GPU idle {units.percent(loader.gpu_idle.fraction)}"
+        return f"{waits}, which leaves the GPU idle {idle_text(loader.gpu_idle, loader.gpu_idle.fraction)}"
     return waits
 
 

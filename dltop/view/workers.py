@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from dltop.snapshot import units
-from dltop.snapshot.schema import Loader, Process, Worker
+from dltop.snapshot.schema import Loader, Process, Rank, Worker
 from dltop.view import table
 from dltop.view.lines import clipped_path
 from dltop.view.table import Cells, Column, text_or_dash
@@ -170,7 +170,13 @@ def style_of(worker: Worker) -> str:
     return "bad" if worker.state in ALARMING else "dim" if worker.state in ("exited", "no data") else ""
 
 
-def title_of(loader: Loader) -> str:
+def rows_of(rank: Rank, loader: Loader | None) -> Sequence[Worker]:
+    return (loader.fetchers or rank.producers) if loader else (rank.main, *rank.producers)
+
+
+def title_of(rank: Rank, loader: Loader | None) -> str:
+    if loader is None or not loader.fetchers:
+        return "Threads and processes" if rank.producers else "Process"
     if loader.inline:
         return "Fetching in the training process"
     return "Producer threads" if any(worker.thread for worker in loader.workers) else "Workers"

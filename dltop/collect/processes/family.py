@@ -48,6 +48,10 @@ class Family:
             self._used[own_pid] = vitals
         return vitals
 
+    def child(self, pid: int) -> Vitals | None:
+        """The same for any other child, which goes by its PID here."""
+        return self.worker(-pid, pid)
+
     def thread(self, own_id: int) -> int:
         """The same for one of the training process's threads."""
         if not self._namespaced:

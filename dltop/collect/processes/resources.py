@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from functools import partial
+from statistics import fmean
 from typing import Literal
 
 from dltop.collect.probing import Probes
@@ -13,11 +14,12 @@ from dltop.measure import cores
 from dltop.measure.series import Growth, Rate
 from dltop.probes import machine, process
 from dltop.probes.cgroup import Cgroups
-from dltop.probes.nvml import Device
+from dltop.probes.nvml import Device, device_of
 from dltop.snapshot.schema import Cpu, Gpu, Memory
 
 WINDOW_S = 5.0
 MIN_WINDOW_S = 0.4
+GPU_WINDOW_S, FEWEST_GPU_S = 15.0, 2.0
 GROWING_EVERY_S, SETTLED_EVERY_S = 1.9, 9.9
 # Other processes are counted at first, and later only while this many cores, and this share, are unaccounted for.
 YOUNG_S, UNEXPLAINED_CORES, UNEXPLAINED_SHARE = 1.5, 0.25, 0.05
@@ -60,6 +62,7 @@ class Resources:
         host.rivals.job.add(family.main.pid)
         self._oom_kills_before = self._cgroups.oom_kills()
         self._segments = Growth()
+        self._busy: list[tuple[float, float]] = []
         self._holdings: process.Holdings | None = None
 
     def cpu(self, now: float) -> Cpu:
@@ -111,16 +114,20 @@ class Resources:
             shared_tensor_trend=self._segments.trend,
         )
 
-    def gpu(self, uuid: str | None, name: str | None) -> Gpu | None:
-        device = self._device(self._probes.gpus(), uuid, bool(name or (self._holdings and self._holdings.uses_gpu)))
-        if device:
-            return Gpu(**{name: getattr(device, name) for name in Gpu._fields})
-        return Gpu(uuid=uuid, name=name) if name else None
-
-    def _device(self, devices: list[Device], uuid: str | None, uses_gpu: bool) -> Device | None:
-        """CUDA and NVML number devices differently, so match by UUID, then by PID, then as the only one."""
-        if uuid:
-            wanted = uuid.removeprefix("GPU-").lower()
-            return next((d for d in devices if (d.uuid or "").removeprefix("GPU-").lower() == wanted), None)
-        listed = [device for device in devices if self._family.main.pid in device.pids]
-        return listed[0] if len(listed) == 1 else devices[0] if len(devices) == 1 and uses_gpu else None
+    def gpu(self, now: float, uuid: str | None, name: str | None, among_ranks: bool) -> Gpu | None:
+        uses_gpu = bool(name or (self._holdings and self._holdings.uses_gpu))
+        job = (
+            self._host.rivals.job if among_ranks else {self._family.main.pid}
+        )  # a sweep's trials are each other's rivals
+        device = device_of(self._probes.gpus(), self._family.main.pid, uuid, uses_gpu)
+        if device is None:
+            return Gpu(uuid=uuid, name=name) if name else None
+        self._busy = [each for each in self._busy if now - each[0] < GPU_WINDOW_S]
+        if (share := device.own_busy_share(job, among_ranks)) is not None:
+            self._busy.append((now, share))
+        is_known = share is not None and now - self._busy[0][0] >= FEWEST_GPU_S
+        return Gpu(**{name: getattr(device, name) for name in Gpu._fields if name in Device._fields})._replace(
+            throttled=tuple(device.throttled),
+            shared=device.shared(job),
+            busy_fraction=fmean(share for _, share in self._busy) if is_known else None,
+        )

@@ -15,6 +15,7 @@ from dltop.probes.source import source_line
 from dltop.record.documents import Spot
 from dltop.snapshot.schema import Frame, HotLine, Stage
 from dltop.stacks import frames, spied, stages
+from dltop.stacks.origins import is_in
 
 KEPT_S = 45.0
 MIN_MAIN_SAMPLES = 40
@@ -26,6 +27,7 @@ class Target(NamedTuple):
     pid: int
     busy: float = 1.0
     thread: str | None = None  # a producer thread's name
+    feeds: bool = False  # a child that the loop waits for, and that is no DataLoader's
 
 
 class Chunk(NamedTuple):
@@ -75,7 +77,9 @@ class Profiler:
             if frames.is_worker(live):
                 worker_samples += 1
                 worker_fetching += loading
-            if loading or frames.is_worker(live) or any(name in thread.name for name in producers):
+            if any(target.feeds for target in targets if target.pid == pid):
+                counts.update([_spot_of(spied.frames_of(live))] if _feeds(live) else [])
+            elif loading or frames.is_worker(live) or any(name in thread.name for name in producers):
                 counts.update(filter(None, [_spot(live)]))
         return Chunk(counts, main_samples, main_waiting, len(main_places), worker_samples, worker_fetching)
 
@@ -127,6 +131,12 @@ class Profiler:
         return times[-1] - times[0] + pyspy.PROFILE_S if times else 0.0
 
 
+def _feeds(stack: Sequence[frames.SpyFrame]) -> bool:
+    """Whether it is a process that `multiprocessing` started, and is not waiting for its next task."""
+    started = bool(stack) and is_in(stack[-1].file, "multiprocessing/")
+    return started and not frames.waits_for_another(spied.frames_of(stack))
+
+
 def _spot(stack: Sequence[frames.SpyFrame]) -> Spot | None:
     """The frames from torch's `fetch` inwards or, with no such call, those inside the loader."""
     fetches = [depth for depth, frame in enumerate(stack) if spied.is_fetch(frame)]
@@ -136,6 +146,10 @@ def _spot(stack: Sequence[frames.SpyFrame]) -> Spot | None:
     inside = spied.frames_of(stack[: max(fetches or entries, default=len(stack)) + 1])
     if not fetches and not any(map(frames.is_users, inside)):
         return None  # it waits for its workers
+    return _spot_of(inside, spied.doing(stack).phase == "collating")
+
+
+def _spot_of(inside: Sequence[Frame], collating: bool = False) -> Spot:
     calls = [stages.Call(f.file, f.line, frames.name_of(f), stages.owner_in(f.function)) for f in reversed(inside)]
-    found = stages.find(calls, spied.doing(stack).phase == "collating")
+    found = stages.find(calls, collating)
     return Spot(*found[:3], found.at[:3], *found[4:])

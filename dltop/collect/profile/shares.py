@@ -39,8 +39,10 @@ def stages_of(spots: Sequence[Spot], whole_run: bool = False) -> tuple[Stage, ..
     for (name, package), own in by_stage.items():
         count, lines = sum(spot.recent for spot in own), _lines(own)
         users = (frame for (frame, _, _), _ in lines.most_common() if package_of(frame.file) is None)
-        blurred = sum(spot.blurred for spot in own) >= BLURRED_SHARE * count
-        stages.append(Stage(name, count / total, package, next(users, None), blurred))
+        doubt = sum(spot.blurred for spot in own)
+        stages.append(
+            Stage(name, count / total, package, next(users, None), doubt >= BLURRED_SHARE * count, doubt / total)
+        )
     return tuple(sorted(stages, key=lambda stage: -stage.share)[:STAGES_LISTED])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -36,8 +36,15 @@ def _side_by_side(loop: LoopChecks, saved: Sequence[tuple[int, FetchChecks]]) ->
         same_first_batches=next((checks.same_firsts for worker, checks in saved if worker <= 0 and checks.varied), 0),
         generators=_copied([use for _, checks in saved for use in checks.generators]),
         files=_moved([file for _, checks in saved for file in checks.files]),
+        repeating=next((name for _, checks in saved if (name := _repeating(checks.generators))), None),
         **loop._asdict(),
     )
+
+
+def _repeating(uses: Sequence[GeneratorUse]) -> str | None:
+    """Of one worker's. One that is seeded anew for each sample does not go on from its first state."""
+    starts = Counter((use.name, use.states[0]) for use in uses if use.unseeded and use.states)
+    return next((name for (name, _), epochs in starts.items() if epochs > 1), None)
 
 
 def _draw_alike(one: GeneratorUse, other: GeneratorUse) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dltop.collect.runfile.ledger import ledger_of
 from dltop.collect.runfile.loader import SLOWEST_LISTED
 from dltop.keeper import periods
+from dltop.measure import gpu
 from dltop.record.documents import SavedFrame
 from dltop.record.fields import Totals
 from dltop.record.reader import RunReader
@@ -87,14 +88,18 @@ def _fetching(saved: periods.Fetching, span_ns: int) -> Fetching:
 
 def _period(saved: periods.Period, zero_s: float) -> Period:
     spent, span_ns, still = saved.spent, saved.ended - saved.began, saved.standstill
-    booked = ledger_of(Totals(saved.ended, span_ns, *spent[:7], 0), shortest_ns=1)
+    booked = ledger_of(Totals(saved.ended, span_ns, *spent[:7], 0, 0), shortest_ns=1)
     lines = [(line, Frame(*line.frame), _share(line.ns, span_ns)) for line in saved.lines if line.frame]
     gpu_known = spent.gpu_span_ns >= GPU_COVERS_SHARE * span_ns
+    idle = _share(spent.gpu_idle_ns, spent.gpu_span_ns) if gpu_known else None
+    busy = _share(spent.gpu_busy_ns, spent.gpu_read_ns) if spent.gpu_read_ns >= GPU_COVERS_SHARE * span_ns else None
+    if busy is not None and gpu.contradicts(busy, idle):
+        idle = min(1 - busy, _share(spent.input_ns, span_ns))
     return Period(
         began_at=zero_s + saved.began / 1e9,
         ledger=booked or Ledger(0, 0, 1),
         batches=saved.batches,
-        gpu_idle=_share(spent.gpu_idle_ns, spent.gpu_span_ns) if gpu_known else None,
+        gpu_idle=idle,
         rss_bytes=saved.rss,
         worker_rss_bytes=saved.worker_rss,
         validation_input=_share(spent.validation_input_ns, span_ns),
@@ -102,7 +107,15 @@ def _period(saved: periods.Period, zero_s: float) -> Period:
         core_wait=_share(spent.core_wait_ns, span_ns),
         fetching=saved.fetching and _fetching(saved.fetching, span_ns),
         lines=tuple(
-            StepLine(frame, share, "pause" if line.part == "validation" else line.part, line.name, line.package)
+            StepLine(
+                frame,
+                share,
+                "pause" if line.part == "validation" else line.part,
+                line.name,
+                line.package,
+                line.waits_on,
+                within=line.within,
+            )
             for line, frame, share in lines
             if line.part != "gil" and line.part != "fetch"
         ),
@@ -120,4 +133,6 @@ def _period(saved: periods.Period, zero_s: float) -> Period:
         worker_anonymous_bytes=saved.worker_anonymous,
         epochs=saved.epochs,
         batch_elements=saved.elements,
+        gpu_busy=busy,
+        steps=saved.steps,
     )

@@ -17,7 +17,7 @@ HOLDUPS_LISTED, HOLDUP_NS = 48, 10_000_000
 _NOTHING = Totals(*[0] * len(Totals._fields))
 
 
-def _since(totals: Sequence[Totals], span_s: float) -> Totals:
+def since(totals: Sequence[Totals], span_s: float) -> Totals:
     """What was added in about that last span."""
     latest = totals[-1]
     earlier = (each for each in reversed(totals) if latest.at - each.at >= (span_s - 0.5) * SECOND)
@@ -38,12 +38,12 @@ def ledger_of(spent: Totals, shortest_ns: int = MIN_SPAN_NS) -> Ledger | None:
 
 def ledgers(totals: Sequence[Totals], window_s: float) -> tuple[Ledger | None, Ledger | None]:
     """For the recent window, and for the whole run."""
-    return (ledger_of(_since(totals, window_s)), ledger_of(totals[-1])) if totals else (None, None)
+    return (ledger_of(since(totals, window_s)), ledger_of(totals[-1])) if totals else (None, None)
 
 
 def _line(line: SavedLine, share: float) -> StepLine:
     part = "pause" if line.part == "validation" else line.part
-    return StepLine(Frame(*line.frame), share, part, line.calling, line.package, line.waits_on)
+    return StepLine(Frame(*line.frame), share, part, line.calling, line.package, line.waits_on, within=line.within)
 
 
 def _pause_share(spent: Totals) -> float:
@@ -53,7 +53,7 @@ def _pause_share(spent: Totals) -> float:
 def step_of(profile: StepProfile | None, totals: Sequence[Totals], window_s: float) -> Step:
     if profile is None or not totals:
         return Step()
-    recent, minutes, run = _since(totals, window_s), _since(totals, len(totals)), totals[-1]
+    recent, minutes, run = since(totals, window_s), since(totals, len(totals)), totals[-1]
     # A checkpoint may come once an hour, and a slow logger may have begun a minute ago.
     paused = max(run, minutes, key=lambda spent: (spent.pauses > 1, _pause_share(spent)))
     pauses = [_line(x, x.run_share if paused is run else x.share) for x in profile.lines if x.part == "pause"]

@@ -17,6 +17,7 @@ from dltop.record import documents
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Epoch, Kind, Phase
 from dltop.record.lanes import FetchLane, LoaderLane
 from dltop.snapshot.schema import (
+    BatchSize,
     Failure,
     Frame,
     GpuIdle,
@@ -33,7 +34,7 @@ from dltop.stacks import frames
 
 # The recent window is this long, or long enough for this many batches, up to the long window.
 WINDOW_NS, WINDOW_BATCHES, LONG_WINDOW_NS = 15 * SECOND, 20, 120 * SECOND
-SLOWEST_LISTED = 10
+SLOWEST_LISTED, SIZES_LISTED = 10, 32
 
 
 def failure_of(failed: documents.SavedFailure, now: int, batches: int) -> Failure:
@@ -54,6 +55,8 @@ def failure_of(failed: documents.SavedFailure, now: int, batches: int) -> Failur
         rss_bytes=failed.rss,
         file=failed.file,
         collective=frames.collective_in(stack),
+        odd=failed.odd,
+        file_age_s=failed.file_age_s,
     )
 
 
@@ -131,7 +134,15 @@ class HookedLoader:
             epoch_left_s=epochs.left_s(self.joiner.joined, start, now) if at.family else None,
             checks=self._checks.of(self.lane, fetch_lanes),
             errors=words.errors if words.errors >= 0 else None,
+            shapes=self.lane.shapes.value,
         )
+
+    def sizes(self) -> tuple[BatchSize, ...]:
+        """A batch's step is on record with the batch after it."""
+        latest = reversed(self.lane.batches.entries)
+        steps = {self.lane.words.batches - 1 - age: batch.outside_ns for age, batch in enumerate(islice(latest, 64))}
+        known = (size for size in self.lane.sizes.entries if steps.get(size.batch, -1) >= 0)
+        return tuple(BatchSize(*size, round(steps[size.batch] / 1e6, 1)) for size in known)[-SIZES_LISTED:]
 
     def _take_in(self, now: int, resumed_at: int) -> None:
         lane, words, joiner = self.lane, self.lane.words, self.joiner

@@ -13,7 +13,7 @@ from dltop.record.reader import RunReader
 from dltop.snapshot.schema import Collective, Pause, Witness
 from dltop.stacks import frames
 
-KEEPER_LATE_NS = 5_000_000_000
+KEEPER_LATE_NS = SILENT_NS = 5_000_000_000
 WITNESSES: dict[int, Witness] = {each: cast(Witness, each.name.lower()) for each in fields.Witness}
 
 
@@ -56,6 +56,7 @@ def _pause(reader: RunReader, now: int, thread_id: int | None, family: Family | 
         longest_still_s=max(0.0, work.usual_s),
         handling=failure_of(thread.handling._replace(at=now), now, 0) if thread and thread.handling else None,
         helped=work.helped,
+        unreadable=family is not None and now - words.heartbeat > SILENT_NS,
         alone=len(saved.threads) == 1 and not (family and family.member.children) if saved else None,
     )
 

@@ -9,14 +9,15 @@ from collections import defaultdict
 from dltop.collect.jobs import runs
 from dltop.collect.processes.family import Family
 from dltop.collect.profile import shares
-from dltop.collect.runfile import ledger, pauses
+from dltop.collect.runfile import ledger, pace, pauses
 from dltop.collect.runfile.history import History, with_hung_samples
 from dltop.collect.runfile.loader import HookedLoader, failure_of
 from dltop.collect.runfile.profiles import Profiles
 from dltop.collect.runfile.workers import Moment, recorded_growth, saved_stack
+from dltop.measure import gpu
 from dltop.measure.step import Steps
 from dltop.record import clock
-from dltop.record.documents import About
+from dltop.record.documents import About, Spot, StepProfile
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Footprint, Phase
 from dltop.record.format2 import MAX_LOADERS
 from dltop.record.lanes import LoaderLane
@@ -80,9 +81,15 @@ class RecordedRank:
         elif not self._growth_seeded and reader.footprints.entries:
             # The job's own record begins at its first batch, and shows a leak from the moment of attaching.
             self._growth_seeded, at.family.main.rss_growth = True, recorded_growth(self._footprints(), at)
-        totals, window_s = list(reader.totals.entries), max([WINDOW_S, *(x.window_s or 0 for x in loaders)])
+        totals, profile = list(reader.totals.entries), reader.step.value or StepProfile()
+        rounds = [each.at for each in reader.rounds.entries]
+        window_s = max([WINDOW_S, *(x.window_s or 0 for x in loaders)])
+        window_s = pace.window_s(rounds, now) if profile.feeds_itself else window_s
         recent, whole = ledger.ledgers(totals, window_s)
-        return Rank(
+        step = Steps(history).lately(ledger.step_of(reader.step.value, totals, window_s))
+        if about.world_size > 1:
+            step = step._replace(median_share=pace.median_share(rounds or self._arrivals(loaders), now, window_s))
+        rank = Rank(
             rank=about.rank,
             pid=header.pid,
             hooked=True,
@@ -94,7 +101,7 @@ class RecordedRank:
             command=os.path.basename(about.argv[0]) if about.argv else "python",
             uptime_s=max(0, now - header.started) / 1e9 + about.age_s,
             started_at=header.started_wall / 1e9 - about.age_s,
-            wait_fraction=_wait_fraction(loaders),
+            wait_fraction=recent and recent.input if profile.feeds_itself else _wait_fraction(loaders),
             main=main,
             longest_quiet_s=max((lane.words.longest_quiet_ns / 1e9 for lane in reader.loaders), default=None),
             ending=ending,
@@ -106,17 +113,32 @@ class RecordedRank:
             pause=self._pauses.of(present if self.exits_slowly else now, self.thread_id, family),
             last_collective=pauses.last_collective(reader, now),
             suspended_s=header.suspended_ns / 1e9 if header.suspended_ns >= 0 else None,
-            hot_lines=self._hot_lines(loaders),
+            hot_lines=self._hot_lines(loaders) or _source_lines(profile),
             ledger=recent,
             run_ledger=whole,
-            step=Steps(history).lately(ledger.step_of(reader.step.value, totals, window_s)),
+            step=step,
             holdups=self._holdups(loaders, now) if about.world_size > 1 else (),
             history=history,
             silent_s=None if recording else self._silent_s(),
             replicas=about.replicas and Replicas(*about.replicas),
             interrupted=reader.interrupted,
             optimizer_steps=header.optimizer_steps if header.optimizer_steps >= 0 else None,
+            pace=pace.pace_of(rounds, totals, now, window_s),
+            feeds_itself=profile.feeds_itself,
+            producers=tuple(worker for worker, _ in self.feeders().values()),
         )
+        return rank if recording else gpu.bounded(rank)
+
+    def feeders(self) -> dict[int, tuple[Worker, tuple[Frame, ...]]]:
+        """Each thread that the loop has waited for, with its stack if the loop stands still."""
+        saved, since = self.reader.stacks.value, self.reader.words.batch_at
+        return {
+            thread: (
+                Worker(number, None, thread=name, frame=frame and Frame(*frame)),
+                saved_stack(saved, thread, since),
+            )
+            for number, (thread, name, frame) in enumerate((self.reader.step.value or StepProfile()).feeders)
+        }
 
     def _footprints(self) -> list[Footprint]:
         """The last minutes closely, and before them one for each period."""
@@ -159,7 +181,9 @@ class RecordedRank:
         self.loaders = {lane: self.loaders.get(lane) or HookedLoader(lane, self.about.cores) for lane in lanes}
         self._profiles = {lane: self._profiles.get(lane) or Profiles() for lane in lanes}
         return tuple(
-            self._profiles[lane].applied(loader.build(fetchers, at), fetchers)
+            self._profiles[lane]
+            .applied(loader.build(fetchers, at), fetchers)
+            ._replace(sizes=loader.sizes() if self.about.world_size > 1 else ())
             for lane, loader in self.loaders.items()
             for fetchers in [self.reader.fetchers_of(lane)]
         )
@@ -172,12 +196,18 @@ class RecordedRank:
             return chosen[0].hot_lines
         return shares.hot_lines_of([spot for profiles in chosen for spot in profiles.spots])
 
-    def _holdups(self, loaders: tuple[Loader, ...], now: int) -> tuple[Holdup, ...]:
+    def _chief(self, loaders: tuple[Loader, ...]) -> tuple[LoaderLane, Loader] | None:
         chief = Rank(0, 0, True, loaders=loaders).chief_loader
-        for lane, loader in zip(self.loaders, loaders, strict=True):
-            if loader is chief:
-                return ledger.holdups(lane.batches.entries, lane.words.batches, now - int((loader.window_s or 0) * 1e9))
-        return ()
+        return next((pair for pair in zip(self.loaders, loaders, strict=True) if pair[1] is chief), None)
+
+    def _arrivals(self, loaders: tuple[Loader, ...]) -> list[int]:
+        return [batch.got for batch in chief[0].batches.entries] if (chief := self._chief(loaders)) else []
+
+    def _holdups(self, loaders: tuple[Loader, ...], now: int) -> tuple[Holdup, ...]:
+        if (chief := self._chief(loaders)) is None:
+            return ()
+        lane, loader = chief
+        return ledger.holdups(lane.batches.entries, lane.words.batches, now - int((loader.window_s or 0) * 1e9))
 
     def _with_trainer_found(self, loaders: tuple[Loader, ...]) -> tuple[Loader, ...]:
         """If the main thread sleeps through the batches, it is not their consumer: the loop has its own thread."""
@@ -230,6 +260,11 @@ class RecordedRank:
                 "along with all around it, or its host went down, or the home folder took no more copies."
             )
         return tuple(notes)
+
+
+def _source_lines(profile: StepProfile) -> tuple[HotLine, ...]:
+    spots = [Spot("", None, None, *line[:3], recent=line.samples) for line in profile.sources]
+    return shares.hot_lines_of(spots)
 
 
 def _wait_fraction(loaders: tuple[Loader, ...]) -> float | None:

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from dltop.hook import checks
 from dltop.hook.core import containment, run
 from dltop.hook.core.containment import contained, hide_own_frame, optional
+from dltop.hook.core.gradient_waits import gradient_waits
 from dltop.hook.core.objects import attribute
 from dltop.record.documents import Replicas
 
@@ -25,7 +27,10 @@ class _Groups:
 
     @contained
     def note(self, kind: Kind, owner: object, path: Sequence[str]) -> None:
-        if (ranks := self._ranks_if_new(owner, path)) and len(ranks) > 1 and (current := run.current(confirm=False)):
+        if kind == "DDP":
+            gradient_waits.follow(owner)
+        ranks = self._ranks_if_new(owner, path) if checks.are_on() else None
+        if ranks and len(ranks) > 1 and (current := run.current(confirm=False)):
             current.tell_replicas(Replicas(kind, min(ranks), len(ranks)))
 
     @optional  # torch may not have made the group

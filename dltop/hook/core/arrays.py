@@ -8,10 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dltop.hook.core.containment import optional
-from dltop.hook.core.objects import of_class, parts_of
+from dltop.hook.core.objects import of_class
 
-MOST_BYTES_READ = 8192
+MOST_BYTES_READ = 32768
 PLAIN = (int, float, str, bytes, bytearray, type(None))
 _Window = ctypes.c_char * MOST_BYTES_READ
 
@@ -50,6 +49,12 @@ def read(runs: Sequence[tuple[int, int]]) -> bytes:
         os.close(inlet)
 
 
+def read_all(address: int, length: int) -> bytes:
+    """For more than a pipe holds."""
+    starts = range(0, length, MOST_BYTES_READ)
+    return b"".join(read([(address + start, min(MOST_BYTES_READ, length - start))]) for start in starts)
+
+
 def classes() -> tuple[type, ...]:
     """Those of the libraries that the job has imported."""
     found = getattr(sys.modules.get("torch"), "Tensor", None), getattr(sys.modules.get("numpy"), "ndarray", None)
@@ -67,6 +72,12 @@ def is_plain_tensor(tensor: Any) -> bool:
     with torch._C.DisableTorchFunction():
         dispatches = of_class(tensor, "__torch_dispatch__") is not vars(torch.Tensor)["__torch_dispatch__"]
         return not dispatches and torch.Tensor.layout.__get__(tensor) == torch.strided
+
+
+def needs_gradient(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        return bool(torch.Tensor.requires_grad.__get__(tensor))
 
 
 def of(value: Any) -> Array | None:
@@ -108,18 +119,3 @@ def is_cut_short(values: Any) -> bool:
     except OSError:
         return True
     return False
-
-
-@optional
-def elements_in(batch: object) -> int:
-    """Of all the tensors and arrays in it, on whichever device."""
-    torch, arrays, total = sys.modules.get("torch"), classes(), 0
-    for part in parts_of(batch, arrays + PLAIN):
-        if not issubclass(type(part), arrays):
-            continue
-        if torch is None or not is_tensor(part):
-            total += sys.modules["numpy"].ndarray.size.__get__(part)
-        elif is_plain_tensor(part):
-            with torch._C.DisableTorchFunction():
-                total += torch.Tensor.numel(part)
-    return total

@@ -67,9 +67,8 @@ class CollectiveReader:
         found = [_from_counts(name, each) for name, each in counts.items() if each]
         if found and (changed or with_entries):
             name, latest = max(found, key=lambda pair: (pair[1].pending, pair[0] == NCCL))
-            # NCCL's entries are brought up to date by querying CUDA events, which would break a graph's capture.
-            # A capture begins by waiting for the device, so none is under way while a collective is pending.
-            if with_entries and (name == GLOO or latest.pending):
+            # A dump holds the GIL. NCCL's entries query CUDA events, which can block, and would then stop the job.
+            if with_entries and name == GLOO:
                 # To name frames, torch would import its compiler. Nearly every job has, but this thread must not.
                 with_frames = "torch._inductor" in sys.modules
                 record = gc_gate.blocking(dumps[name], True, with_frames, False)
@@ -87,17 +86,28 @@ def _has_joined() -> bool:
 def _counts(dump: Callable[..., bytes]) -> list[tuple[int, int]]:
     """For each process group, the number of the last collective started and of the last completed."""
     groups = json.loads(gc_gate.blocking(dump, False, False)).get("pg_status", {}).values()
-    counts = ((int(each["last_enqueued_collective"]), int(each["last_completed_collective"])) for each in groups)
+    counts = ((int(x["last_enqueued_collective"]), int(x["last_completed_collective"])) for x in groups)
     return [(started, max(0, completed)) for started, completed in counts if started > 0]
 
 
 def _from_counts(name: str, counts: list[tuple[int, int]]) -> tuple[str, Collective]:
-    started, completed = max(counts, key=lambda pair: (pair[0] > pair[1], pair[0]))
+    started, completed = max(counts, key=lambda each: (each[0] > each[1], each[0]))
     return name, Collective(time.monotonic_ns(), min(started, completed + 1), pending=started > completed)
 
 
+def _unfinished(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Sends and receives may stay on record after they are done. So any collective comes before those."""
+    found: list[dict[str, Any]] = []
+    for entry in entries:
+        if not entry.get("retired", True) and entry.get("state") != "completed":
+            found.append(entry)
+        else:
+            found = [each for each in found if not each.get("is_p2p")]
+    return [each for each in found if not each.get("is_p2p")] or found
+
+
 def _from_entries(entries: list[dict[str, Any]], counted: Collective) -> Collective:
-    unfinished = [entry for entry in entries if not entry.get("retired", True) and entry.get("state") != "completed"]
+    unfinished = _unfinished(entries)
     if not entries:
         return counted
     entry = unfinished[0] if unfinished else entries[-1]
@@ -110,7 +120,8 @@ def _from_entries(entries: list[dict[str, Any]], counted: Collective) -> Collect
         sequence=entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"],
         pending=bool(unfinished),
         operation=entry["profiling_name"].partition(":")[2].partition(" ")[0].strip("_"),
-        group=str(entry["process_group"][0]),
+        # With calls pending in several groups, the first need not be what holds the rank up.
+        group=None if len({each["process_group"][0] for each in unfinished}) > 1 else str(entry["process_group"][0]),
         frames=tuple(frame for frame in frames if not frame[0].startswith(HOOK_FOLDER))[:MAX_FRAMES],
         repeats=sum(call_of(each) == call_of(entry) for each in entries),
     )

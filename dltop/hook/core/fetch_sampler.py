@@ -15,13 +15,14 @@ from dltop.record.format2 import FETCH, SLOWEST_KEPT
 from dltop.record.notes import unpack_note
 from dltop.record.writer import Region
 from dltop.stacks import stages
-from dltop.stacks.origins import FETCHER, is_in, package_of
+from dltop.stacks.origins import FETCHER, is_in
 
 MAX_SPOTS, MAX_CALLS = 48, 48
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
 LASTING_NS = 30_000_000  # a sample that has taken this long has its file looked for
-BLURRED_NS = 700_000
+BLURRED_NS = 250_000
+FILES_OF_A_REDRAW = 3
 
 
 def fetching_frames(frame: FrameType | None) -> list[FrameType]:
@@ -54,35 +55,39 @@ class FetchSampler:
         self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
         self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
         self._changed = False
-        self._interrupted: Spot | None = None
+        self._phase = 0
+        self._calls: list[stages.Call] | None = None
         self._looks = 0  # for the present sample's file
+        self._files: set[str | None] = set()
+
+    @optional
+    def glance(self, innermost: FrameType | None) -> None:
+        """This may lose the GIL at any moment, so it first takes hold of the frames, and soon lets them go."""
+        self._phase, frames = self._lane.words[FETCH.state] & PHASE_MASK, fetching_frames(innermost)
+        self._calls = [_call(frame) for frame in reversed(frames[-MAX_CALLS:])]
 
     @optional
     def sample(self, innermost: FrameType | None, moment: Moment) -> None:
-        phase = self._lane.words[FETCH.state] & PHASE_MASK
-        if phase not in (Phase.FETCHING, Phase.COLLATING) or not (frames := fetching_frames(innermost)):
+        """Counts what a glance just before it saw or, with none, what it sees."""
+        if self._calls is None:
+            self.glance(innermost)
+        phase, calls, self._calls = self._phase, self._calls, None
+        if phase not in (Phase.FETCHING, Phase.COLLATING) or not calls:
             return
-        calls = [_call(frame) for frame in reversed(frames[-MAX_CALLS:])]
         found = stages.find(calls, phase == Phase.COLLATING)
         spot = Spot(*found[:3], found.at[:3], *found[4:])
-        # Python code cannot be stopped in its last 5 ms before it gives up the GIL. Those are booked to where the
-        # user's Python code was last interrupted. Without such a place they stay where they were seen, as blurred.
-        blurred = moment.gil is Gil.HANDED and moment.late_ns >= BLURRED_NS
-        if moment.collected:
-            spot = Spot(stages.COLLECTING)
-        elif moment.gil is Gil.FORCED:
-            self._interrupted = spot if package_of(calls[-1].file) is None else None
-        elif blurred and self._interrupted:
-            spot, blurred = self._interrupted, False
+        # Python code runs on for up to the switch interval. If it gave the GIL up meanwhile, it was somewhere before.
+        blurred = moment.gil is Gil.HANDED and moment.late_ns >= BLURRED_NS and not moment.collected
+        spot = Spot(stages.COLLECTING) if moment.collected else spot
         counts = self._counts.setdefault(spot, [0, 0, 0])
         counts[0] += moment.count
         counts[1] += moment.count * blurred
         counts[2] += moment.count
         self._changed = True
-        if phase == Phase.FETCHING:
-            self._note_file(frames, moment.at)
+        if self._lane.words[FETCH.state] & PHASE_MASK == Phase.FETCHING:
+            self._note_file(innermost, moment.at)
 
-    def _note_file(self, frames: list[FrameType], now: int) -> None:
+    def _note_file(self, innermost: FrameType | None, now: int) -> None:
         words, room = self._lane.words, self._lane.spans["file"]
         state, sample = words[FETCH.state], words[FETCH.sample]
         age_ns, mark = now - max(state >> PHASE_BITS, words[FETCH.sample_began]), (state >> PHASE_BITS) + sample
@@ -91,7 +96,10 @@ class FetchSampler:
         # One sample may read several files, so this looks again, but ever more rarely.
         self._looks = self._looks + 1 if words[FETCH.file_mark] == mark else 1
         if self._looks.bit_count() == 1 or not self._looks % 64:
-            self._lane.write_text("file", variables.file_in(frames) or "")
+            found = variables.file_in(fetching_frames(innermost))
+            self._files = {found} if self._looks == 1 else self._files | {found}
+            # A sample that goes from file to file only happens to be on this one.
+            self._lane.write_text("file", found if found and len(self._files - {None}) < FILES_OF_A_REDRAW else "")
             words[FETCH.file_mark] = mark
         if file := bytes(room).rstrip(b"\0").decode(errors="replace"):
             index = sample if words[FETCH.sample_kind] == SampleKind.INDEX and sample != UNKNOWN else None

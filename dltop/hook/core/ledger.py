@@ -5,31 +5,40 @@ Waits for input are timed by the taps. The other parts are sampled, and the step
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import inf
 from threading import Thread
 from types import FrameType
 
 from dltop.hook.core.contention import Contention
+from dltop.hook.core.gpu_gaps import cuda_in_use
+from dltop.hook.core.gradient_waits import gradient_waits
+from dltop.hook.core.producers import Producers
 from dltop.hook.core.slots import Slot
-from dltop.hook.core.step_sampler import Booking, Gap, StepSampler
+from dltop.hook.core.spine import spine
+from dltop.hook.core.step_sampler import Booking, Gap, Seen, StepSampler
 from dltop.hook.core.ticking import SECOND, SLICE_NS, Moment
-from dltop.record.documents import SavedLine, StepProfile
+from dltop.record.documents import Feeder, SavedLine, SourceLine, StepProfile
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, Phase, Totals, Witness
 from dltop.record.format2 import FETCH, HEADER, LOADER
 from dltop.record.writer import Region
-from dltop.stacks.step_lines import Sign, line_of
+from dltop.stacks.origins import is_in
+from dltop.stacks.step_lines import MEETING, Sign, line_of
 
 TOTALS_EVERY_NS, PROFILE_EVERY_NS = 900_000_000, 1_900_000_000
 HALF_LIFE_NS = 20 * SECOND
-LINES_KEPT, LINES_SAVED = 64, 24
+LINES_KEPT, LINES_SAVED, SOURCES_SAVED, FEEDERS_SAVED = 64, 24, 8, 16
+STEPS_WITHOUT_A_BATCH = 32  # then no loader feeds the loop
 
 
 class Ledger:
     def __init__(self, header: Region) -> None:
         self._header, self._words = header, header.words
         self._steps, self._contention = StepSampler(), Contention()
-        self.among_ranks = False
+        self._producers, self._threads = Producers(), dict[int, Thread]()
+        self.among_ranks = self._feeds_itself = False
+        self._fed = 0, -STEPS_WITHOUT_A_BATCH  # the count of training's batches, and of steps when that last changed
+        self._rounds_before = self._rounds = 0
         self.began = self._suspended_before = self._input_ns = 0
         self._ticked_at = self._totals_at = self._profile_at = 0
         self._waited: dict[Slot, int] = {}
@@ -50,31 +59,46 @@ class Ledger:
         if own := [slot for slot in waiting if slot.region.words[LOADER.thread_id] == trainer]:
             self._inner.difference_update(own)
             self._inner.update(_nested(own))
+            if all(slot.settings.kind == "watched" for slot in own):
+                self._producers.sample(frames, ident, moment)
             return
         if self._words[HEADER.witness] == Witness.PROMPT:
             self._steps.ns["prompt"] += moment.count * SLICE_NS
             return
-        line, signs = line_of(frames.pop(ident))
+        may_meet = is_in(frames[ident].f_code.co_filename, *MEETING)
+        seen = Seen(*line_of(frames[ident]), may_meet, spine.branch(frames[ident]) if self._feeds_itself else None)
+        if self._feeds_itself and Sign.WAIT in seen.signs:
+            self._producers.sample(frames, ident, moment)
         frames.clear()  # booking may give up the GIL, and a frame that ends meanwhile must not be freed on this thread
-        if waiting and Sign.QUEUE in signs:  # it waits for a prefetching thread, which waits for its loader
+        if waiting and Sign.WAIT in seen.signs:  # it waits for a prefetching thread, which waits for its loader
             self._input_ns += moment.count * SLICE_NS
             return
-        last = max(slots, key=lambda slot: slot.region.words[LOADER.left_at])
-        validating = last.in_epoch and not last.is_spent and last not in _training(slots)
-        gap = Gap(last.region.words[LOADER.left_at], validating, self.among_ranks, self._contention.is_on)
-        self._steps.book(line, signs, trainer, gap, moment)
+        last = max(slots, key=lambda slot: slot.region.words[LOADER.left_at], default=None)
+        validating = (
+            last is not None and last.in_epoch and not last.is_spent and last not in _training(slots, self._rounds)
+        )
+        began = last.region.words[LOADER.left_at] if last and not self._feeds_itself else self._words[HEADER.batch_at]
+        gap = Gap(began, validating, self.among_ranks, self._contention.is_on, cuda_in_use())
+        self._steps.book(seen._replace(branch=None) if validating else seen, trainer, gap, moment)
 
-    def tick(self, slots: Sequence[Slot], threads: Iterable[tuple[int, Thread]], own_delay_ns: int, now: int) -> None:
+    def tick(self, slots: Sequence[Slot], threads: dict[int, Thread], own_delay_ns: int, now: int) -> None:
         waited_ns = self._new_waits_ns(slots, now)
+        rounds, self._threads = self._words[HEADER.rounds], threads
+        new_rounds, self._rounds = rounds - self._rounds, rounds
+        if (batches := sum(slot.region.words[LOADER.batches] for slot in _training(slots, rounds))) != self._fed[0]:
+            self._fed = batches, rounds
+        self._feeds_itself = rounds > 0 and rounds - self._fed[1] >= STEPS_WITHOUT_A_BATCH
         if not self.began:
-            # Start-up says nothing of the steady state, so the ledger begins with the first batch.
-            if any(slot.region.words[LOADER.batches] for slot in slots):
+            # Start-up says nothing of the steady state, so the ledger begins with the first step. A job may take a few
+            # to warm up, before its loader's first batch.
+            if any(slot.region.words[LOADER.batches] for slot in slots) or (new_rounds and rounds > new_rounds):
                 self.began, self._suspended_before = now, self._words[HEADER.suspended_ns]
-                self._ticked_at = self._profile_at = now
+                self._ticked_at, self._profile_at, self._rounds_before = now, now, rounds
             return
+        self._steps.ns["ranks"] += new_rounds * gradient_waits.usual_ns
         self._input_ns += min(waited_ns, now - self._ticked_at)
         self._ticked_at = now
-        self._contention.tick(threads, self._words[HEADER.thread_id], own_delay_ns, now)
+        self._contention.tick(threads.items(), self._words[HEADER.thread_id], own_delay_ns, now)
         self._take_samples()
         if now - self._totals_at >= TOTALS_EVERY_NS:
             self._totals_at = now
@@ -103,7 +127,7 @@ class Ledger:
         return Totals(
             at=now,
             span_ns=now - self.began,
-            input_ns=self._input_ns,
+            input_ns=self._input_ns + sampled["input"],
             pause_ns=sampled["pause"] + sampled["prompt"],
             excused_ns=sampled["validation"] + sampled["prompt"],
             gc_ns=sampled["gc"],
@@ -111,6 +135,7 @@ class Ledger:
             suspended_ns=self._words[HEADER.suspended_ns] - self._suspended_before,
             gil_ns=self._contention.lost_ns,
             pauses=self._steps.pauses,
+            steps=self._rounds - self._rounds_before,
         )
 
     def _take_samples(self) -> None:
@@ -125,10 +150,22 @@ class Ledger:
         samples, whole = self._recent_samples, (now - self.began) / SLICE_NS
         ranked = sorted(self._lines.items(), key=lambda item: -max(item[1][0] / samples, item[1][1] / whole))
         lines = [
-            SavedLine(*line, part, waits_on, recent / samples, total / whole, int(total))
-            for (line, part, waits_on), (recent, total) in ranked[:LINES_SAVED]
+            SavedLine(*line, part, waits_on, recent / samples, total / whole, int(total), within)
+            for (line, part, waits_on, within), (recent, total) in ranked[:LINES_SAVED]
         ]
-        profile = StepProfile(rival=self._contention.rival, longest_gc_ns=self._steps.longest_gc_ns)
+        sources = (SourceLine(*line, count) for line, count in self._producers.lines.most_common(SOURCES_SAVED))
+        feeders = [
+            Feeder(thread.native_id or 0, thread.name[:40], line and line.frame)
+            for ident, line in self._producers.threads.items()
+            if (thread := self._threads.get(ident))
+        ]
+        profile = StepProfile(
+            rival=self._contention.rival,
+            longest_gc_ns=self._steps.longest_gc_ns,
+            sources=tuple(sources),
+            feeders=tuple(sorted(feeders)[:FEEDERS_SAVED]),
+            feeds_itself=self._feeds_itself,
+        )
         while not self._header.write("step", profile._replace(lines=tuple(lines))) and lines:
             del lines[len(lines) // 2 :]
         self._lines = {booking: [recent * fading, total] for booking, (recent, total) in ranked[:LINES_KEPT]}
@@ -160,6 +197,6 @@ def _asked_at(slot: Slot) -> float:
     return (tap and tap.asked_at) or inf
 
 
-def _training(slots: Sequence[Slot]) -> Sequence[Slot]:
+def _training(slots: Sequence[Slot], steps: int) -> Sequence[Slot]:
     """In a job that only evaluates, that is its step."""
-    return [slot for slot in slots if slot.settings.role != "validation"] or slots
+    return [slot for slot in slots if slot.settings.role != "validation"] or ([] if steps else slots)

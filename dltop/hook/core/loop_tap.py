@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic_ns, process_time_ns, thread_time_ns
 from typing import Generic, TypeVar
 
-from dltop.hook.core import arrays, containment, frames, gpu_gaps
+from dltop.hook.core import containment, frames, gpu_gaps
 from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.objects import name_of
 from dltop.hook.core.run import Run
@@ -23,7 +24,6 @@ from dltop.record.format2 import HEADER, LOADER
 
 Iterator = TypeVar("Iterator")
 TICK_NS = SECOND
-MOST_ELEMENTS = 2**36  # a view can have any number, and years of these must add up in one word
 # These are used for every batch, and looking a name up in an enum or a named tuple is slow.
 STATE, BATCH_COUNT, WAIT_NS, LEFT_AT = LOADER.state, LOADER.batches, LOADER.wait_ns, LOADER.left_at
 OUTSIDE, WAITING = int(Phase.OUTSIDE), int(Phase.WAITING)
@@ -61,7 +61,7 @@ class LoopTap(Generic[Iterator]):
         self.asked_at = self._opening_ns = 0
         self._left_at, self._longest_ns = self.words[LEFT_AT], self.words[LOADER.longest_wait_ns]
         self._histogram = slot.region.spans["histogram"].cast("q")
-        self._batches, self._gaps = slot.region.rings["batches"], slot.gaps
+        self._batches, self._gaps, self._notes = slot.region.rings["batches"], slot.gaps, slot.notes
         if previous := slot.tap():
             previous.switch = containment.OFF
         slot.tap = weakref.ref(self)
@@ -134,7 +134,9 @@ class LoopTap(Generic[Iterator]):
         self._histogram[bucket_of(wait_ns)] += 1
         if wait_ns > self._longest_ns:
             self._longest_ns = words[LOADER.longest_wait_ns] = wait_ns
-        self._end_wait(now, 1, batch)
+        self._end_wait(now, 1)
+        if now >= self._notes.due:
+            self._notes.note(batch, self.slot.settings.batch_size, partial(self.samples_of, iterator, task))
 
     def _leave_out_suspension(self, now: int) -> int:
         """Moves the start of the wait up by the time that the process was suspended in it, and returns that start."""
@@ -193,7 +195,7 @@ class LoopTap(Generic[Iterator]):
         return self.words[LOADER.closed_epoch] != self.epoch
 
     def report(self, failed: SavedFailure) -> None:
-        failed = failed._replace(batches=self.words[BATCH_COUNT], epoch=self.epoch)
+        failed = self.slot.failure = failed._replace(batches=self.words[BATCH_COUNT], epoch=self.epoch)
         frames.save_failure(self.region, "incident", failed)
 
     def prepare_epoch(self) -> None:
@@ -213,10 +215,14 @@ class LoopTap(Generic[Iterator]):
         """Add what the fetching side knows about an exception."""
         return failed
 
+    def samples_of(self, iterator: Iterator, task: int) -> Sequence[object]:
+        """The labels of the batch that the loop has just got."""
+        return ()
+
     def tend(self) -> None:
         """Called by the watchdog, on its own thread, and at exit."""
 
-    def _end_wait(self, now: int, batches: int, batch: object = None) -> None:
+    def _end_wait(self, now: int, batches: int) -> None:
         words = self.words
         left = self._left_at or self.asked_at
         words[STATE] = now << PHASE_BITS | OUTSIDE
@@ -225,9 +231,9 @@ class LoopTap(Generic[Iterator]):
         if self._gaps:
             self._gaps.stop(now, now - left)
         if now >= self.slot.tick_due:
-            self._tick(left, now, batches, batch)
+            self._tick(left, now, batches)
 
-    def _tick(self, left: int, now: int, batches: int, batch: object) -> None:
+    def _tick(self, left: int, now: int, batches: int) -> None:
         words = self.words
         self.slot.tick_due = now + TICK_NS
         tick = Tick(
@@ -249,9 +255,6 @@ class LoopTap(Generic[Iterator]):
         self.run.refresh_rank()
         if batches:
             self._note_usage(now, words[BATCH_COUNT])
-            if elements := arrays.elements_in(batch):
-                words[LOADER.sized_elements] += min(elements, MOST_ELEMENTS)
-                words[LOADER.sized_batches] += 1
 
     def _note_thread(self) -> None:
         background = threading.get_ident() != threading.main_thread().ident
@@ -260,8 +263,12 @@ class LoopTap(Generic[Iterator]):
         if background:
             self.run.thread_errors.listen()
             self._gaps = None
-        elif self._gaps is None and gpu_gaps.cuda_in_use():
-            self._gaps = self.slot.gaps = self.slot.gaps or gpu_gaps.GapTimer(self.region, self.run.tell_device)
+        elif gpu_gaps.cuda_in_use():
+            device, gaps = gpu_gaps.training_device(self.run.tell_device), self.slot.gaps
+            if gaps and gaps.device != device:
+                gaps.withdraw()
+                gaps = None
+            self._gaps = self.slot.gaps = gaps or (None if device is None else gpu_gaps.GapTimer(self.region, device))
 
     def _close_epoch(self, ended: int, closing_ns: int, complete: bool) -> None:
         words = self.words

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from threading import Thread
 
-from dltop.hook.core import containment, frames, watchdog
+from dltop.hook.core import containment, failed_files, frames, watchdog
 from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.fetch_sampler import FetchSampler
 from dltop.hook.core.ledger import Ledger
@@ -44,7 +44,7 @@ class Rounds:
         words, slots = self.file.header.words, self.slots.all
         running = frames.other_threads_frames()
         self._progress.sample(running, self._idents, moment.at)
-        if not slots or words[HEADER.ended]:
+        if words[HEADER.ended]:
             return
         for slot in slots:
             if slot.inline and slot.waiting:
@@ -69,7 +69,7 @@ class Rounds:
         if now // TOUCH_EVERY_NS != last_tick // TOUCH_EVERY_NS:
             self.file.touch()
         words[HEADER.rss], anonymous = watchdog.memory()
-        if now // FOOTPRINT_EVERY_NS != last_tick // FOOTPRINT_EVERY_NS and self.slots.batches and anonymous >= 0:
+        if now // FOOTPRINT_EVERY_NS != last_tick // FOOTPRINT_EVERY_NS and self.ledger.began and anonymous >= 0:
             self.file.header.append("footprints", now, anonymous)
         self._save_stacks(slots, now)
         self._progress.tick(slots, self.slots.batches, self._idents, now)
@@ -78,6 +78,9 @@ class Rounds:
     def finish(self, now: int) -> None:
         for sampler in self._fetch_samplers.copy().values():
             sampler.save(now, at_once=True)
+        for slot in self.slots.all:
+            slot.notes.save(now, at_once=True)
+            _look_at_failed_file(slot)
 
     @optional
     def _save_stacks(self, slots: list[Slot], now: int) -> None:
@@ -90,7 +93,7 @@ class Rounds:
         self._fetch_samplers = {slot: self._fetch_samplers[slot] for slot in slots if slot in self._fetch_samplers}
         for sampler in self._fetch_samplers.values():
             sampler.save(now)
-        self.ledger.tick(slots, threads.items(), self._suspension.core_wait_ns if self._suspension else 0, now)
+        self.ledger.tick(slots, threads, self._suspension.core_wait_ns if self._suspension else 0, now)
 
     def _tend(self, slot: Slot, now: int, last_tick: int, suspended_ns: int) -> None:
         words = slot.region.words
@@ -101,6 +104,15 @@ class Rounds:
             words[LOADER.thread_delay_ns] = watchdog.run_queue_delay_ns(words[LOADER.thread_id])
             tap.tend()
         watchdog.note_signs_of_life(words, LOADER, now, last_tick, suspended_ns)
+        slot.notes.save(now)
+        if slot.failure and now - slot.failure.at < failed_files.RECENT_S * watchdog.SECOND:
+            _look_at_failed_file(slot)
+
+
+def _look_at_failed_file(slot: Slot) -> None:
+    if (failed := slot.failure) and (written := failed_files.if_written_since(failed)) and slot.failure is failed:
+        slot.failure = written
+        frames.save_failure(slot.region, "incident", written)
 
 
 def _stuck_since(slots: list[Slot]) -> int:

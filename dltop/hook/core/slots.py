@@ -10,12 +10,13 @@ from time import monotonic_ns
 from typing import Literal, NamedTuple, Protocol
 
 from dltop.hook.core import lineage
+from dltop.hook.core.batch_notes import BatchNotes
 from dltop.hook.core.callers import Caller
 from dltop.hook.core.containment import Switch
 from dltop.hook.core.gpu_gaps import GapTimer
 from dltop.hook.core.lineage import Origin, nothing
 from dltop.hook.core.roles import Usage
-from dltop.record.documents import Settings
+from dltop.record.documents import SavedFailure, Settings
 from dltop.record.fields import PHASE_MASK, UNKNOWN, Phase
 from dltop.record.format2 import FETCH, HEADER, INLINE_LANE, LOADER, LOADER_LANE, MAX_LOADERS, MAX_WORKERS, WORKER_LANE
 from dltop.record.layout import WORD, Section
@@ -49,6 +50,8 @@ class Slot:
         self.worker_offsets: list[int] = []
         self.inline: Region | None = None
         self.gaps: GapTimer | None = None
+        self.notes = BatchNotes(region)
+        self.failure: SavedFailure | None = None
         self.tick_due = 0
 
     @property

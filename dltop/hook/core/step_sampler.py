@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 from dltop.hook.core import watchdog
 from dltop.hook.core.ticking import SECOND, SLICE_NS, Gil, Moment
-from dltop.record.documents import Part
+from dltop.record.documents import Part, SavedFrame, Waited
+from dltop.stacks import loop
 from dltop.stacks.step_lines import Sign, StepLine
 
-Waited = Literal["socket", "file"]
 # A gap between batches overruns once it is this much longer than the usual one.
 OVERRUN_FACTOR, OVERRUN_NS = 3, 20_000_000
 GAPS_KEPT = 15
@@ -20,6 +20,8 @@ LONG_WORK_NS = SECOND
 # A line is a pause if this share of its samples came from gaps that had overrun.
 PAUSE_SHARE = 0.3
 MAX_LINES = 256
+# What the loop does only once or twice, such as an upload, is a pause and not its input.
+RECURS = 3
 # Asking the kernel costs as much as the rest of a sample, so it is done rarely for a line that has long shown no I/O.
 FAMILIAR, ASK_EVERY = 24, 8
 # Where in the kernel a thread sleeps.
@@ -33,15 +35,26 @@ class Booking(NamedTuple):
     line: StepLine
     part: Part
     waits_on: Waited | None = None
+    within: str | None = None
 
 
 class Gap(NamedTuple):
-    """The time since a loader last gave the loop a batch."""
+    """The time since a loader last gave the loop a batch or, with no loader, since its last step."""
 
     began: int
     validating: bool
     among_ranks: bool
     has_rival: bool  # another thread is busy, so the GIL says nothing of this one
+    on_gpu: bool
+
+
+class Seen(NamedTuple):
+    """What one sample's stack says."""
+
+    line: StepLine
+    signs: Sign
+    may_meet: bool  # it is where it would wait for other ranks
+    branch: loop.Branch | None  # only in a loop that feeds itself
 
 
 class StepSampler:
@@ -51,13 +64,15 @@ class StepSampler:
         self.pauses = self.longest_gc_ns = 0
         self._gaps: deque[int] = deque(maxlen=GAPS_KEPT)  # how old each was when it was last seen
         self._gap_began = self._paused_in = 0
+        self._met_in: dict[SavedFrame, set[int]] = {}  # the first gaps in which each line of the spine was seen
         self._seen: Counter[StepLine] = Counter()
         self._overran: Counter[StepLine] = Counter()
         self._without_io: Counter[StepLine] = Counter()  # samples in a row that waited on no socket or file
 
-    def book(self, line: StepLine, signs: Sign, thread_id: int, gap: Gap, moment: Moment) -> None:
-        part, waits_on = self._part(line, signs, thread_id, gap, moment)
-        self.counts[Booking(line, part, waits_on)] += moment.count
+    def book(self, seen: Seen, thread_id: int, gap: Gap, moment: Moment) -> None:
+        part, waits_on = self._part(seen, thread_id, gap, moment)
+        within = seen.branch.function if part == "input" and seen.branch else None
+        self.counts[Booking(seen.line, part, waits_on, within)] += moment.count
         self.ns[part] += moment.count * SLICE_NS
         if part == "gc":
             self.longest_gc_ns = max(self.longest_gc_ns, moment.late_ns)
@@ -66,17 +81,24 @@ class StepSampler:
         elif part == "pause" and self._paused_in != gap.began:
             self.pauses, self._paused_in = self.pauses + 1, gap.began
 
-    def _part(
-        self, line: StepLine, signs: Sign, thread_id: int, gap: Gap, moment: Moment
-    ) -> tuple[Part, Waited | None]:
+    def _part(self, seen: Seen, thread_id: int, gap: Gap, moment: Moment) -> tuple[Part, Waited | None]:
+        line, signs, in_native_code = seen.line, seen.signs, moment.gil is Gil.FREE or gap.has_rival
         mostly_overruns = self._mostly_overruns(line, gap, moment)
         if moment.collected and not self._was_long(gap, moment):
             return "gc", None
         if Sign.COLLECTIVE in signs and gap.among_ranks:
             return "ranks", None
+        # On a GPU the thread always sleeps through `backward`, which a thread of autograd's runs.
+        if seen.may_meet and gap.among_ranks and in_native_code and not gap.on_gpu and kernel_wait(thread_id):
+            return "ranks", None
         if Sign.MODEL in signs:
             return "validation" if gap.validating else "step", None
-        in_native_code = moment.gil is Gil.FREE or gap.has_rival
+        if seen.branch:
+            waited = kernel_wait(thread_id) if in_native_code else None
+            is_idle = waited == "other" and loop.may_be_the_models(seen.branch)
+            makes = loop.makes_input(seen.branch, in_native_code and waited is None, gap.on_gpu)
+            if makes and not is_idle and self._recurs(seen.branch.at, gap):
+                return "input", "producer" if Sign.WAIT in signs else None if waited == "other" else waited
         is_familiar = not mostly_overruns and self._without_io[line] >= FAMILIAR and self._seen[line] % ASK_EVERY
         waited = self._kernel_wait(line, thread_id) if in_native_code and not is_familiar else None
         if Sign.NETWORK in signs:
@@ -88,6 +110,12 @@ class StepSampler:
         if Sign.SAVING in signs or (mostly_overruns and not computes):
             return "pause", None
         return "validation" if gap.validating else "step", None
+
+    def _recurs(self, call: SavedFrame, gap: Gap) -> bool:
+        gaps = self._met_in.setdefault(call, set())
+        if len(gaps) < RECURS:
+            gaps.add(gap.began)
+        return len(gaps) >= RECURS
 
     def _kernel_wait(self, line: StepLine, thread_id: int) -> Waited | Literal["other"] | None:
         waited = kernel_wait(thread_id)

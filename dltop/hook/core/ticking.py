@@ -5,10 +5,15 @@ Time is cut into slices, with one sample at a random point of each, so samples c
 
 from __future__ import annotations
 
+import ctypes
 import gc
+import os
 import random
 import resource
+import struct
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from time import monotonic_ns
 from typing import NamedTuple
@@ -16,6 +21,8 @@ from typing import NamedTuple
 from dltop.record.fields import SLICE_NS as SLICE_NS
 
 SECOND = 1_000_000_000
+QUICK_SWITCH_S, SHORTEST_TURN_NS = 2e-6, 100_000
+PR_SET_TIMERSLACK, SCHED_SETATTR = 29, {"x86_64": 314, "aarch64": 274}.get(os.uname().machine)
 
 
 class Gil(Enum):
@@ -43,6 +50,31 @@ def _full_collections() -> int:
     return count
 
 
+def wake_on_time() -> None:
+    """For this thread alone. A late one sees a worker where that next sleeps, and not where it was.
+
+    From Linux 6.12 on, a thread that asks for short turns gets a busy core at once. It gets no more of it.
+    """
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1), 0, 0, 0)
+    if SCHED_SETATTR and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        wanted = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, SHORTEST_TURN_NS, 0, 0)
+        libc.syscall(ctypes.c_long(SCHED_SETATTR), 0, wanted, 0)
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """A thread that wants the GIL asks for it only after the switch interval, by when a short stage has ended."""
+    usual = sys.getswitchinterval() + 1e-7  # it is rounded down to a microsecond
+    sys.setswitchinterval(QUICK_SWITCH_S)
+    quick = sys.getswitchinterval()
+    try:
+        yield
+    finally:
+        if sys.getswitchinterval() == quick:  # or else the job has set its own meanwhile
+            sys.setswitchinterval(usual)
+
+
 class Pace:
     def __init__(self) -> None:
         self._random = random.Random().random  # its own generator, so the job's draws stay as they were
@@ -54,7 +86,10 @@ class Pace:
         now = monotonic_ns()
         self._collections, self._sleeps = _full_collections(), _sleeps()
         self._due = max(now, self._slice_began + int(self._random() * SLICE_NS))
-        return (self._due - now) / SECOND
+        return self.left_s()
+
+    def left_s(self) -> float:
+        return max(0, self._due - monotonic_ns()) / SECOND
 
     def moment(self, now: int, suspended_ns: int) -> Moment:
         self._slice_began += suspended_ns

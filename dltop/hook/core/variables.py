@@ -73,3 +73,9 @@ def file_in(frames: Iterable[FrameType]) -> str | None:
     # The job's objects are let go before the slower work on their texts.
     found = [_texts_of(*variable) for frame in islice(frames, MAX_FRAMES) for variable in frame_locals.of(frame)]
     return file_among(text for texts in found for text in texts or ())
+
+
+@optional
+def file_of(sample: object) -> str | None:
+    """The one that a sample names among its own fields."""
+    return file_among(_texts("", sample))

@@ -40,7 +40,7 @@ def adapt_distributed(c10d: ModuleType) -> None:
 def _note_replicas(kind: replicas.Kind, module: ModuleType, name: str, method: str, *path: str) -> None:
     """In a version that lacks the method, ranks are not compared."""
     owner = vars(module).get(name)
-    if checks.are_on() and hasattr(owner, method):
+    if hasattr(owner, method):
         wrappers.apply([(owner, method, functools.partial(replicas.noting, kind, path))])
 
 

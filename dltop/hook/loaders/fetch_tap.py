@@ -16,7 +16,7 @@ from time import monotonic, monotonic_ns, process_time_ns, thread_time_ns
 from typing import cast
 
 from dltop.hook.checks import fetching as checking
-from dltop.hook.core import containment, variables
+from dltop.hook.core import containment, failed_files, shapes, variables
 from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.loop_tap import described
 from dltop.hook.core.stand_in import StandIn
@@ -28,6 +28,7 @@ from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKi
 from dltop.record.format2 import FETCH, INDICES_KEPT, SLOWEST_KEPT
 from dltop.record.lanes import FetchLane
 from dltop.record.writer import Region
+from dltop.stacks.origins import LOADERS, is_in
 
 # Timing a sample costs more than a very cheap sample itself. So only the first batches are timed sample by
 # sample, and then those that follow a batch slower than these.
@@ -92,11 +93,12 @@ class TimedCollate(StandIn):
         self._dltop_tap = tap
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        self._dltop_tap.collating(args[0] if args else None)
+        given = self._dltop_tap.collating(args[0] if args else None)
         try:
             return self._dltop_target(*args, **kwargs) if kwargs else self._dltop_target(*args)
         except BaseException as error:
             containment.hide_own_frame(error)
+            self._dltop_tap.collate_failed(given)
             raise
 
 
@@ -128,6 +130,8 @@ class FetchTap:
         self.ordinal = 0  # how many items of a stream came before
         self._slowest = (UNKNOWN, UNKNOWN)
         self._keys: Sequence[object] = ()  # of the batch in hand, if they are not indices
+        self.labels: Sequence[object] = ()  # of the last batch
+        self._odd: SavedFailure | None = None
         self._batched = True
         self._plain = False  # the last batch was a list of indices that went straight to the dataset
         self._checks: checking.EpochChecks | None = None  # only for an epoch's first batches
@@ -165,8 +169,9 @@ class FetchTap:
         self.began = now = monotonic_ns()
         words[STATE] = now << PHASE_BITS | FETCHING
         if plain:
+            self.labels = plain
             return self.marking(plain, plain) if len(plain) > 1 or self._to_time else None
-        self._batched, self._plain, self._keys = fetcher.auto_collation, False, ()
+        self._batched, self._plain, self._keys, self.labels = fetcher.auto_collation, False, (), ()
         if hasattr(fetcher, "dataset_iter"):
             return self._begin_stream(index) if may_mark else None
         return self._begin_indexed(fetcher.dataset, index, may_mark)
@@ -188,6 +193,7 @@ class FetchTap:
             labels = samples.through_subsets(chain, labels)
         if not labels:
             return None
+        self.labels = labels if type(labels[0]) is int or issubclass(type(labels[0]), samples.KEY_TYPES) else ()
         if whole or (self._batched and (not may_mark or samples.takes_whole_batches(chain, inner))):
             self._mark_batch(labels)
             return None
@@ -253,17 +259,31 @@ class FetchTap:
             self.words[SAMPLE] = 0
 
     @contained
-    def collating(self, data: object) -> None:
+    def collating(self, data: object) -> list[object] | None:
+        """Returns the samples in their order, which `collate_fn` may change."""
         self._collating = now = monotonic_ns()
         words = self.words
         words[STATE] = now << PHASE_BITS | COLLATING
         if self._batched and type(data) is list:
             self._samples = len(data)
-        elif words[FETCH.sample_kind] == SampleKind.BATCH:
+            return data.copy()
+        if words[FETCH.sample_kind] == SampleKind.BATCH:
             self._samples = words[FETCH.batch_length]
         else:
             self._samples = 1
             self._slowest = words[SAMPLE], now - self.began
+        return None
+
+    @contained
+    def collate_failed(self, given: list[object] | None) -> None:
+        place, odd = (given and shapes.odd_one(given)) or (None, None)
+        self._odd = SavedFailure("error", 0, odd=odd)
+        if given and place is not None:
+            label = self.labels[place] if len(self.labels) == len(given) else None
+            index, text = (
+                (label, None) if type(label) is int else (None, None if label is None else samples.key_text(label))
+            )
+            self._odd = self._odd._replace(sample=index, sample_text=text, file=variables.file_of(given[place]))
 
     @contained
     def finish(self, batch: object) -> None:
@@ -354,7 +374,12 @@ class FetchTap:
         sample, text = lane.sample()
         raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         file = variables.file_in(reversed(raising)) if failed.phase == FETCHING else None
-        return failed._replace(sample=sample, sample_text=text, file=file)
+        failed, (odd, self._odd) = failed._replace(sample=sample, sample_text=text, file=file), (self._odd, None)
+        # A `collate_fn` of the job's own may be meant for samples that differ.
+        by_torch = is_in(raising[-1].f_code.co_filename, *LOADERS) if raising else False
+        if odd and odd.odd and (by_torch or not odd.odd.varies):
+            return failed._replace(odd=odd.odd, sample=odd.sample, sample_text=odd.sample_text, file=odd.file)
+        return failed_files.with_its_age(failed, error) or failed
 
     def fail(self, failed: SavedFailure) -> None:
         self.failure = failed

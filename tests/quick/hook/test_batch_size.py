@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from dltop.hook.core.arrays import elements_in
+from dltop.hook.core import shapes
 from dltop.hook.loaders.batch_size import measure
 
 
@@ -43,4 +43,4 @@ class Intercepting(torch.Tensor):
     ids=range(4),
 )
 def test_its_elements_are_counted_from_shapes(batch, elements):
-    assert elements_in(batch) == elements
+    assert sum(field.elements for field in shapes.fields(shapes.arrays_in(batch))) == elements

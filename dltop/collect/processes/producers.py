@@ -1,0 +1,45 @@
+"""The threads and child processes that may feed a loop which has no workers."""
+
+from __future__ import annotations
+
+from dltop.collect.processes.family import Family
+from dltop.measure.series import Rate
+from dltop.probes import procfs
+from dltop.snapshot.schema import Frame, Worker
+from dltop.stacks import frames
+
+MOST_CHILDREN, MOST_READ = 64, 8
+RATE_WINDOW_S = 3.0
+
+
+def _placed(worker: Worker, stack: tuple[Frame, ...]) -> Worker:
+    phase = None if not stack else "idle" if frames.waits_for_another(stack) else "fetching"
+    return frames.located(worker, stack)._replace(state=phase, phase=phase) if phase else worker  # type: ignore[arg-type]
+
+
+class Producers:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._rates: dict[int, Rate] = {}
+
+    def threads(self, known: dict[int, tuple[Worker, tuple[Frame, ...]]], now: float) -> list[Worker]:
+        """`known` has each one's row and saved stack, by the job's own number for it."""
+        self._rates, rows = {own: self._rates.get(own) or Rate(RATE_WINDOW_S) for own in known}, []
+        for own, (worker, stack) in known.items():
+            rate, schedule = self._rates[own], procfs.schedule(self._family.main.pid, self._family.thread(own))
+            rate.add(now, (schedule[0], sum(schedule)) if schedule else (None, None))
+            cores = rate.per_s(0)
+            worker = worker._replace(cpu_percent=cores and cores * 100, runnable_fraction=rate.per_s(1))
+            rows.append(_placed(worker._replace(pid=self._family.main.pid), stack))
+        return rows
+
+    def children(self, still_since: float | None) -> list[Worker]:
+        """Once the loop stands still, the stacks of the busiest are read too."""
+        family, rows = self._family, []
+        stats = [stat for stat in family.member.children if not stat.ended][:MOST_CHILDREN]
+        followed = [vitals for stat in stats if (vitals := family.child(stat.pid)) and vitals.alive]
+        read = sorted(followed, key=lambda vitals: -(vitals.cores or 0))[:MOST_READ] if still_since else []
+        for vitals in followed:
+            stack = vitals.stack(still_since) if still_since and vitals in read else ()
+            rows.append(_placed(Worker(None, vitals.pid, **vitals.fields()), stack))
+        return rows

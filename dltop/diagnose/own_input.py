@@ -1,0 +1,90 @@
+"""Rules for a loop that has no loader: it makes its own input, or waits for a thread or a process that does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from dltop.diagnose.evidence import Evidence
+from dltop.diagnose.stalls import SPINNING_SHARE
+from dltop.diagnose.starvation import STARVED_SHARE, hot_frame
+from dltop.diagnose.step import is_measured
+from dltop.measure.gpu import at_most
+from dltop.snapshot import units
+from dltop.snapshot.schema import Rank, StepLine, Worker
+from dltop.stacks import frames
+from dltop.stacks.origins import is_in
+
+BUSY_PERCENT = 10.0
+AHEAD = "Build batches ahead of time, in a DataLoader's workers or other processes."
+
+
+def by_function(rank: Rank) -> list[tuple[str, float, StepLine]]:
+    """Each function that makes input, with its share of the time and its busiest line. The largest is first."""
+    lines: dict[str, list[StepLine]] = defaultdict(list)
+    for line in sorted(rank.step.lines, key=lambda line: -line.share):
+        if line.part == "input":
+            lines[line.within or line.frame.function].append(line)
+    found = [(name, sum(line.share for line in own), own[0]) for name, own in lines.items()]
+    return sorted(found, key=lambda each: -each[1])
+
+
+def _name(producer: Worker) -> str:
+    return f"thread {producer.thread}" if producer.thread else f"child process {producer.pid}"
+
+
+def _other_end(rank: Rank) -> str:
+    threads = [each for each in rank.producers if each.thread]
+    busy = threads or [each for each in rank.producers if (each.cpu_percent or 0) >= BUSY_PERCENT] or rank.producers
+    if len(busy) == 1:
+        return _name(busy[0])
+    return f"{len(busy)} {'threads' if threads else 'child processes'}" if busy else "another thread or process"
+
+
+def loop_bound(rank: Rank) -> Evidence | None:
+    functions = by_function(rank)
+    if not functions or rank.ledger is None or not is_measured(rank):
+        return None
+    if at_most(share := rank.ledger.input, rank.gpu) < STARVED_SHARE:
+        return None
+    name, own, line = functions[0]
+    own *= share / sum(each for _, each, _ in functions)
+    rest = f" Making input takes {units.percent(share)} in all." * (share - own >= 0.05)
+    more = rest.strip() + f" It takes {units.number(rank.pace.per_s)} steps/s." if rank.pace else rest
+    if line.waits_on != "producer":
+        summary = f"the loop spends {units.percent(own)} of its time in {name}, not in the model"
+        return Evidence(summary, f"Make that cheaper. Or b{AHEAD[1:]}", frame=line.frame, more=more.strip())
+    summary, frame = (
+        f"the loop waits {units.percent(own)} of its time in {name}, for {_other_end(rank)}",
+        hot_frame(rank),
+    )
+    if frame is None:
+        fix = "Run more of them, or make their work cheaper. `dltop dump` shows what they do."
+        return Evidence(summary, fix, frame=line.frame, more=more.strip())
+    fix = f"Make {frame.function} cheaper, or run more of it at once: in processes, if it computes in Python."
+    more = f"The loop waits at {units.place(line.frame)}. {more.strip()}"
+    return Evidence(f"{summary}, busy in {frame.function}", fix, frame=frame, more=more)
+
+
+def stuck_producer(rank: Rank, stall: Evidence) -> Evidence | None:
+    """The loop waits on a queue, a pipe or a future. All that feed it wait too, but for one that is still at work."""
+    if not frames.waits_for_another(rank.main.calls):
+        return None
+    threads = [each for each in rank.producers if each.thread]
+    of_processes = any(is_in(call.file, "multiprocessing/", "concurrent/") for call in rank.main.calls)
+    ends = threads or [each for each in rank.producers if of_processes]
+
+    def spins(producer: Worker) -> bool:
+        return (producer.runnable_fraction or 0) >= SPINNING_SHARE
+
+    working = [each for each in ends if each.phase == "fetching" or (each.phase is None and spins(each))]
+    if not working:
+        return None
+    producer = max(working, key=spins)
+    doing = f"{'spins' if spins(producer) else 'is blocked'}" + (
+        f" in {producer.frame.function}" if producer.frame else ""
+    )
+    others = f", as {'does' if len(working) == 2 else 'do'} {units.plural(len(working) - 1, 'other')}"
+    summary = f"the loop waits for its input, and {_name(producer)} {doing}{others * (len(working) > 1)}"
+    fix = f"If this is too long, {'cap the loop' if spins(producer) else 'give the call a timeout'} at this line."
+    waits_at = f"The loop waits at {units.place(stall.frame)}. " if stall.frame else ""
+    return stall._replace(summary=summary, fix=fix, frame=producer.frame or stall.frame, more=waits_at + stall.more)

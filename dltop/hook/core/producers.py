@@ -1,0 +1,76 @@
+"""Follows the loop's wait on a queue or a future to the threads at its other end, and counts where those are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from traceback import walk_stack
+from types import FrameType
+
+from dltop.hook.core import frame_locals, objects
+from dltop.hook.core.containment import optional
+from dltop.hook.core.ticking import SECOND, Moment
+from dltop.stacks.origins import is_in
+from dltop.stacks.step_lines import WAITS, StepLine, line_of
+
+MAX_THREADS, MAX_FRAMES, MAX_FIELDS, MAX_SAMPLES = 32, 16, 64, 400
+SOONEST_NS, LATEST_NS = SECOND // 2, 8 * SECOND
+
+
+def _frames(innermost: FrameType) -> Iterator[FrameType]:
+    return (frame for frame, _ in walk_stack(innermost))
+
+
+def _awaited(innermost: FrameType) -> set[int]:
+    """The queue, future or thread that this one waits on, with its locks."""
+    waiting = takewhile(lambda frame: is_in(frame.f_code.co_filename, *WAITS), _frames(innermost))
+    return {id(value) for frame in waiting for name, value in frame_locals.of(frame) if name == "self"}
+
+
+def _held(innermost: FrameType) -> set[int]:
+    """What a thread's outer functions have in their variables, the globals that they name, and their objects."""
+    values: list[object] = []
+    for frame in list(_frames(innermost))[-MAX_FRAMES:]:
+        own = [value for _, value in frame_locals.of(frame)]
+        values += *own, *(dict.get(frame.f_globals, name) for name in frame.f_code.co_names)
+        if own and frame.f_code.co_argcount:
+            values += list(islice((objects.fields_of(own[0]) or {}).values(), MAX_FIELDS))
+    return set(map(id, values))
+
+
+class Producers:
+    def __init__(self) -> None:
+        self.threads: dict[int, StepLine | None] = {}  # by their idents, with where each was last seen at work
+        self.lines: Counter[StepLine] = Counter()
+        self._due, self._every_ns = 0, SOONEST_NS
+
+    @optional
+    def sample(self, frames: dict[int, FrameType], trainer: int, moment: Moment) -> None:
+        """While the loop waits for its input. If it waits on no other thread, it makes that input itself."""
+        if not (awaited := _awaited(frames[trainer])):
+            self._count(line_of(frames[trainer])[0], moment)
+            return
+        if moment.at >= self._due:
+            found = self._find(frames, trainer, awaited) - self.threads.keys()
+            self._every_ns = SOONEST_NS if found else min(LATEST_NS, 2 * self._every_ns)
+            self._due, self.threads = moment.at + self._every_ns, self.threads | dict.fromkeys(found)
+        self.threads = {ident: line for ident, line in self.threads.items() if ident in frames}
+        for ident in (each for each in self.threads if not is_in(frames[each].f_code.co_filename, *WAITS)):
+            self.threads[ident] = line = line_of(frames[ident])[0]
+            self._count(line, moment)
+
+    def _count(self, line: StepLine, moment: Moment) -> None:
+        self.lines[line] += moment.count
+        if self.lines.total() > MAX_SAMPLES:
+            self.lines = Counter({line: count // 2 for line, count in self.lines.items() if count > 1})
+
+    @staticmethod
+    def _find(frames: dict[int, FrameType], trainer: int, awaited: set[int]) -> set[int]:
+        """A thread that holds what is awaited may be waiting in its turn, as in a pipeline."""
+        held = {ident: _held(frame) for ident, frame in islice(frames.items(), MAX_THREADS) if ident != trainer}
+        found: set[int] = set()
+        while more := {ident for ident in held.keys() - found if held[ident] & awaited}:
+            found |= more
+            awaited = awaited.union(*(_awaited(frames[ident]) for ident in more))
+        return found
