@@ -211,9 +211,8 @@ class LiveRank:
         if rank.producers and rank.hot_lines:  # only the hook knows which threads those are
             unsampled = []
         elif (rank.wait_fraction or 0) >= profile_from and _waits_for_producers(rank):
-            unsampled = [
-                Target(w.pid, (w.cpu_percent or 0) / 100, feeds=True) for w in rank.producers if w.pid and not w.thread
-            ]
+            ends = [each for each in rank.producers if each.thread] or rank.producers
+            unsampled = [Target(w.pid, (w.cpu_percent or 0) / 100, w.thread, not w.thread) for w in ends if w.pid]
         self._profiler.update(now, unsampled, main_too=not rank.hooked and self.family.member.has_torch)
         about = self.recorded.about if self.recorded else None
         helpers = self._helpers.per_s(0) if self.family.member.others else 0.0

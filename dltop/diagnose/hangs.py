@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltop.diagnose import remedies
+from dltop.diagnose import own_input, remedies
 from dltop.diagnose.evidence import Evidence, doing, message_of, who
 from dltop.diagnose.progress import excused_s, spins
 from dltop.diagnose.stalls import HISTORY_FACTOR, SPINNING_SHARE
@@ -138,7 +138,7 @@ def _source_stalled(rank: Rank, loader: Loader) -> Evidence | None:
     fix = remedies.for_wait(main) or "Dump the stacks to see where it waits."
     evidence = Evidence(f"the source {loader.name} is {what}", fix, frame=main.frame, for_s=loader.for_s)
     if loader.queue.ready != 0:
-        return evidence
+        return own_input.stuck_producer(rank, evidence) or evidence
     return evidence._replace(
         summary=f"{evidence.summary}; no living thread has been seen to put to its queue",
         fix="If a producer has ended, have it put a sentinel in a `finally`. If it is stuck, see the stacks.",

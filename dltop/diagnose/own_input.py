@@ -14,8 +14,8 @@ from dltop.snapshot.schema import Rank, StepLine, Worker
 from dltop.stacks import frames
 from dltop.stacks.origins import is_in
 
-BUSY_PERCENT = 10.0
-AHEAD = "Build batches ahead of time, in a DataLoader's workers or other processes."
+BUSY_SHARE = 0.25  # of the busiest child's CPU time
+OWN_LINES = "Python code at or just before this line"
 
 
 def by_function(rank: Rank) -> list[tuple[str, float, StepLine]]:
@@ -23,7 +23,7 @@ def by_function(rank: Rank) -> list[tuple[str, float, StepLine]]:
     lines: dict[str, list[StepLine]] = defaultdict(list)
     for line in sorted(rank.step.lines, key=lambda line: -line.share):
         if line.part == "input":
-            lines[line.within or line.frame.function].append(line)
+            lines[line.within or OWN_LINES].append(line)
     found = [(name, sum(line.share for line in own), own[0]) for name, own in lines.items()]
     return sorted(found, key=lambda each: -each[1])
 
@@ -32,9 +32,13 @@ def _name(producer: Worker) -> str:
     return f"thread {producer.thread}" if producer.thread else f"child process {producer.pid}"
 
 
+def _most_cpu(rank: Rank) -> float:
+    return max((each.cpu_percent or 0 for each in rank.producers), default=0.0)
+
+
 def _other_end(rank: Rank) -> str:
     threads = [each for each in rank.producers if each.thread]
-    busy = threads or [each for each in rank.producers if (each.cpu_percent or 0) >= BUSY_PERCENT] or rank.producers
+    busy = threads or [each for each in rank.producers if (each.cpu_percent or 0) >= BUSY_SHARE * _most_cpu(rank)]
     if len(busy) == 1:
         return _name(busy[0])
     return f"{len(busy)} {'threads' if threads else 'child processes'}" if busy else "another thread or process"
@@ -52,11 +56,20 @@ def loop_bound(rank: Rank) -> Evidence | None:
     more = rest.strip() + f" It takes {units.number(rank.pace.per_s)} steps/s." if rank.pace else rest
     if line.waits_on != "producer":
         summary = f"the loop spends {units.percent(own)} of its time in {name}, not in the model"
-        return Evidence(summary, f"Make that cheaper. Or b{AHEAD[1:]}", frame=line.frame, more=more.strip())
+        return Evidence(
+            summary,
+            "Make that cheaper, or do it ahead of time, in other processes.",
+            frame=line.frame,
+            more=more.strip(),
+        )
     summary, frame = (
         f"the loop waits {units.percent(own)} of its time in {name}, for {_other_end(rank)}",
         hot_frame(rank),
     )
+    if frame is None and rank.producers and 0 < _most_cpu(rank) / 100 < own / 2:
+        summary += f", at {units.number(_most_cpu(rank))}% CPU or less"
+        fix = "Unless they wait for I/O, the messages are the cost: put more work in each, or do it in the loop."
+        return Evidence(summary, fix, frame=line.frame, more=more.strip())
     if frame is None:
         fix = "Run more of them, or make their work cheaper. `dltop dump` shows what they do."
         return Evidence(summary, fix, frame=line.frame, more=more.strip())

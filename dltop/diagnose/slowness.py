@@ -216,7 +216,7 @@ def input_wait(rank: Rank, loader: Loader) -> Evidence:
         return slow(rank, loader, because, "If this goes on, dltop will name the cause.", hot=False)
     if loader.settings.kind == "watched":
         because = f"{loader.name} has lately taken {units.milliseconds(loader.stage_ms.wait)} to yield an item"
-        return slow(rank, loader, because, "Speed the source up, or run more of it in parallel.")
+        return slow(rank, loader, because, f"Speed {hot_code(rank, 'the source')} up, or run more of it in parallel.")
     if discarding := limits.discards(loader):
         return Evidence(f"the loop only waits for input: {discarding}", limits.SKIP_WITHOUT_LOADING)
     if rank.observed_s < OBSERVED_ENOUGH_S:

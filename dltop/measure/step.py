@@ -44,7 +44,7 @@ def _ms_by_line(periods: Sequence[Period]) -> dict[object, float]:
     seconds: dict[object, float] = defaultdict(float)
     for period in periods:
         for line in period.lines:
-            seconds[line.frame[:3], line.calling] += line.share * period.ledger.seconds
+            seconds[line.frame[:3], line.calling, line.part] += line.share * period.ledger.seconds
     return {line: total * 1000 / sum(period.cycles for period in periods) for line, total in seconds.items()}
 
 
@@ -84,7 +84,7 @@ class Steps:
         now, earlier = _ms_by_line([period]), _ms_by_line(quick)
 
         def timed(line: StepLine) -> StepLine:
-            key = line.frame[:3], line.calling
+            key = line.frame[:3], line.calling, line.part
             return (
                 line._replace(ms=now[key], earlier_ms=earlier.get(key, 0.0) if quick else None) if key in now else line
             )

@@ -29,10 +29,11 @@ class Branch(NamedTuple):
         return "among" if (self.line > first if first else self.call.is_last) else "before"
 
     @property
-    def function(self) -> str:
+    def function(self) -> str | None:
         """The user's, or else a library's, that the loop has called."""
         named = [frame for frame in self.below if not is_transparent(*frame[::2])]
-        return next((frame for frame in named if package_of(frame[0]) is None), next(iter(named), None) or self.at)[2]
+        own = (function for file, _, function in named if package_of(file) is None)
+        return next(own, named[0][2] if named and not is_in(named[0][0], "torch/") else None)
 
     @property
     def at(self) -> SavedFrame:
@@ -52,8 +53,11 @@ def branch_of(stack: Sequence[SavedFrame], spine: Sequence[SpineCall]) -> Branch
     return found
 
 
-def makes_input(branch: Branch, runs: bool, on_gpu: bool) -> bool:
-    """`runs` is true in a native call that keeps a core busy. On a GPU, that may be a wait for the device."""
+def makes_input(branch: Branch, runs: bool, is_late: bool, on_gpu: bool) -> bool:
+    """`runs` is true in a native call that keeps a core busy. On a GPU, that may be a wait for the device.
+
+    A sample `is_late` if Python code kept the GIL for long before it. No code that works on tensors does.
+    """
     signs, position = signs_of(file for file, _, _ in branch.below), branch.position
     if signs & (Sign.MODEL | Sign.SAVING | Sign.COLLECTIVE):
         return False
@@ -64,7 +68,7 @@ def makes_input(branch: Branch, runs: bool, on_gpu: bool) -> bool:
     if position == "after" or (runs and on_gpu and not in_library):
         return False
     if not files or (is_in(files[0], "torch/") and not is_in(files[0], *LOADERS)):  # the loop's own line
-        return position == "before" and branch.line < (branch.call.forward or 0)
+        return is_late or (position == "before" and branch.line < (branch.call.forward or 0))
     return True
 
 

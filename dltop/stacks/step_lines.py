@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from enum import Flag, auto
+from inspect import CO_NESTED
 from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple
@@ -70,6 +71,7 @@ def line_of(innermost: FrameType) -> tuple[StepLine, Sign]:
     frame, signs = frames[own or 0], signs_of(code.co_filename for code in reversed(codes))
     saved = frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno, frame.f_code.co_name
     calls = [codes[depth] for depth in reversed(shown) if own is None or depth < own]
+    calls = [call for call in calls if not call.co_flags & CO_NESTED] or calls  # a library's closures are its wrappers
     if not calls:
         return StepLine(saved), signs
     # Under a framework, the user's line is just `trainer.fit`. The call that saves, sends or computes says more.

@@ -62,7 +62,7 @@ def _histograms(loader: Loader, whole_run: bool, width: int, rows: int) -> list[
 
 def _step_histograms(rank: Rank, pace: Pace, width: int, rows: int) -> list[Line]:
     names = [name for name, _, _ in own_input.by_function(rank)]
-    title = clipped(names[0], 16) if len(names) == 1 else "Input"
+    title = clipped(names[0], 16) if len(names) == 1 and names[0] != own_input.OWN_LINES else "Input"
     making = f"~{title}", pace.input_histogram, pace.input_ms
     return _side_by_side(("Step to step", pace.histogram, pace.ms), making, width, rows)
 

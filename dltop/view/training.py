@@ -42,6 +42,8 @@ def _explains_growth(line: StepLine, step: Step) -> bool:
 
 def _entry(line: StepLine, step: Step, estimated: bool) -> Entry:
     remarks = [f"waits on a {line.waits_on}" if line.waits_on else _PARTS.get(line.part)]
+    if line.within and line.within not in (line.frame.function, (line.calling or "").rpartition(".")[2]):
+        remarks.append(f"in {line.within}")
     if _explains_growth(line, step):
         remarks.append(f"{units.milliseconds(line.ms)}, was {units.milliseconds(line.earlier_ms)}")
     remark = ", ".join(filter(None, remarks))

@@ -8,7 +8,7 @@ from types import FrameType
 from dltop.hook.core import variables
 from dltop.hook.core.containment import optional
 from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.hook.core.ticking import SECOND, Gil, Moment
+from dltop.hook.core.ticking import SECOND, Moment
 from dltop.record.documents import FetchProfile, SlowFile, Spot
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind
 from dltop.record.format2 import FETCH, SLOWEST_KEPT
@@ -21,7 +21,6 @@ MAX_SPOTS, MAX_CALLS = 48, 48
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
 LASTING_NS = 30_000_000  # a sample that has taken this long has its file looked for
-BLURRED_NS = 250_000
 FILES_OF_A_REDRAW = 3
 
 
@@ -76,12 +75,10 @@ class FetchSampler:
             return
         found = stages.find(calls, phase == Phase.COLLATING)
         spot = Spot(*found[:3], found.at[:3], *found[4:])
-        # Python code runs on for up to the switch interval. If it gave the GIL up meanwhile, it was somewhere before.
-        blurred = moment.gil is Gil.HANDED and moment.late_ns >= BLURRED_NS and not moment.collected
         spot = Spot(stages.COLLECTING) if moment.collected else spot
         counts = self._counts.setdefault(spot, [0, 0, 0])
         counts[0] += moment.count
-        counts[1] += moment.count * blurred
+        counts[1] += moment.count * moment.is_blurred
         counts[2] += moment.count
         self._changed = True
         if self._lane.words[FETCH.state] & PHASE_MASK == Phase.FETCHING:

@@ -153,7 +153,7 @@ class Ledger:
             SavedLine(*line, part, waits_on, recent / samples, total / whole, int(total), within)
             for (line, part, waits_on, within), (recent, total) in ranked[:LINES_SAVED]
         ]
-        sources = (SourceLine(*line, count) for line, count in self._producers.lines.most_common(SOURCES_SAVED))
+        sources = (SourceLine(*line, count) for line, count in self._producers.lines[:SOURCES_SAVED])
         feeders = [
             Feeder(thread.native_id or 0, thread.name[:40], line and line.frame)
             for ident, line in self._producers.threads.items()

@@ -42,7 +42,7 @@ def _held(innermost: FrameType) -> set[int]:
 class Producers:
     def __init__(self) -> None:
         self.threads: dict[int, StepLine | None] = {}  # by their idents, with where each was last seen at work
-        self.lines: Counter[StepLine] = Counter()
+        self._lines: Counter[StepLine | None] = Counter()  # None for a sample that may belong elsewhere
         self._due, self._every_ns = 0, SOONEST_NS
 
     @optional
@@ -61,9 +61,15 @@ class Producers:
             self._count(line, moment)
 
     def _count(self, line: StepLine, moment: Moment) -> None:
-        self.lines[line] += moment.count
-        if self.lines.total() > MAX_SAMPLES:
-            self.lines = Counter({line: count // 2 for line, count in self.lines.items() if count > 1})
+        self._lines[None if moment.is_blurred else line] += moment.count
+        if self._lines.total() > MAX_SAMPLES:
+            self._lines = Counter({line: count // 2 for line, count in self._lines.items() if count > 1})
+
+    @property
+    def lines(self) -> list[tuple[StepLine, int]]:
+        """The busiest first. There are none while the doubtful samples could overturn that."""
+        counted = self._lines.most_common()
+        return [(line, count) for line, count in counted if line] if counted and counted[0][0] else []
 
     @staticmethod
     def _find(frames: dict[int, FrameType], trainer: int, awaited: set[int]) -> set[int]:

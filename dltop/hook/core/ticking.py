@@ -21,6 +21,7 @@ from typing import NamedTuple
 from dltop.record.fields import SLICE_NS as SLICE_NS
 
 SECOND = 1_000_000_000
+BLURRED_NS = 200_000
 QUICK_SWITCH_S, SHORTEST_TURN_NS = 2e-6, 100_000
 PR_SET_TIMERSLACK, SCHED_SETATTR = 29, {"x86_64": 314, "aarch64": 274}.get(os.uname().machine)
 
@@ -39,6 +40,11 @@ class Moment(NamedTuple):
     gil: Gil
     late_ns: int  # how long it waited for the GIL
     collected: bool  # it waited for a full garbage collection
+
+    @property
+    def is_blurred(self) -> bool:
+        """Python code ran on, and then gave the GIL up. When the sample was due, it was somewhere before."""
+        return self.gil is Gil.HANDED and self.late_ns >= BLURRED_NS and not self.collected
 
 
 def _sleeps() -> int:

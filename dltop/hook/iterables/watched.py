@@ -66,7 +66,7 @@ class QueueTap(LoopTap[None]):
             self.words[LOADER.queue_size] = queue._qsize()  # `qsize` would take the queue's lock
 
 
-class _Watch:
+class Watch:
     """Opens an epoch for each pass over one watched source."""
 
     def __init__(self, source: object, name: str | None, queue: object) -> None:
@@ -108,4 +108,4 @@ def watched(source: object, name: str | None, queue: object) -> object:
     if not any(hasattr(kind, method) for method in ("__iter__", "__next__", "__getitem__")):
         containment.warn_once(f"not watching this {kind.__name__}: a plain `for` cannot iterate it")
         return source
-    return proxy_of(source, _Watch(source, name, queue).open)
+    return proxy_of(source, Watch(source, name, queue).open)

@@ -11,6 +11,7 @@ from dltop.debug_log import log
 from dltop.hook import checks
 from dltop.hook.checks import order, replicas
 from dltop.hook.core import optimizer_steps
+from dltop.hook.iterables import nodes
 from dltop.hook.loaders import beginning, wrappers
 from dltop.hook.loaders.worker_loop import WorkerLoop
 from dltop.hook.loaders.wrappers import Patch
@@ -71,6 +72,12 @@ def adapt_torchdata(module: ModuleType) -> None:
     if wrappers.is_wrapped(sys.modules["torch.utils.data"].dataloader._BaseDataLoaderIter.__next__):
         single, pooled = (module._StatefulSingleProcessDataLoaderIter, module._StatefulMultiProcessingDataLoaderIter)
         _install(_iterator_patches(single, pooled), module)
+
+
+def adapt_nodes(module: ModuleType) -> None:
+    wrappers.apply(
+        [(module.Loader, "__iter__", nodes.begin_epoch), (module.LoaderIterator, "__next__", nodes.next_item)]
+    )
 
 
 def hide_from_compiler(rules: ModuleType) -> None:

@@ -1,0 +1,54 @@
+"""Records the `Loader` of `torchdata.nodes`, as if it were watched."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+from dltop.hook.core.containment import hide_own_frame, optional
+from dltop.hook.core.loop_tap import LoopTap
+from dltop.hook.core.objects import attribute
+from dltop.hook.iterables.proxy import NO_TAP
+from dltop.hook.iterables.watched import Watch
+
+Method = Callable[[object], object]
+_watches: weakref.WeakKeyDictionary[object, Watch] = weakref.WeakKeyDictionary()
+
+
+@optional
+def _open(loader: object) -> LoopTap[None] | None:
+    if loader not in _watches:
+        _watches[loader] = Watch(attribute(loader, "root"), None, None)
+    return _watches[loader].open()
+
+
+def begin_epoch(original: Method) -> Method:
+    def __iter__(self: object) -> object:
+        tap = _open(self) or NO_TAP
+        try:
+            iterator = original(self)
+        except BaseException as error:
+            hide_own_frame(error)
+            tap.raised(None, error, True)
+            raise
+        tap.opened(None)
+        vars(iterator)["_dltop"] = tap
+        return iterator
+
+    return __iter__
+
+
+def next_item(original: Method) -> Method:
+    def __next__(self: object) -> object:
+        tap: LoopTap[None] = vars(self).get("_dltop") or NO_TAP
+        tap.asked()
+        try:
+            item = original(self)
+        except BaseException as error:
+            hide_own_frame(error)
+            tap.raised(None, error, False)
+            raise
+        tap.got(None, item)
+        return item
+
+    return __next__
