@@ -2,6 +2,7 @@
 
 from snapshots import GIB, LINE, MIB, loader, rank, starved, worker
 
+from dltop.record.documents import Padding
 from dltop.snapshot.schema import (
     BatchPrint,
     BlockedOn,
@@ -22,8 +23,10 @@ from dltop.snapshot.schema import (
     Queue,
     Replicas,
     Restarts,
+    Shapes,
     SharedFile,
     SlowSample,
+    Stage,
     Stages,
     Step,
     StepLine,
@@ -41,6 +44,7 @@ BURNING = {"runnable_fraction": 0.98}
 STEADY = Ledger(15, 0.01, 0.99)
 RAISED = Failure("exit", 0, exception="KeyError")
 GROWING, FLAT = Trend(5 * MIB, 200 * MIB, 40, True), Trend(0, 0, 40, False)
+ROWS = {"samples_per_batch": 8192, "batch_tensors": 2, "fetch_stages": (Stage("TensorDataset.__getitem__", 1.0),)}
 
 
 def stuck(state, **facts):
@@ -122,6 +126,13 @@ CASES = {
     "memory-pressure": [rank(memory={"used_bytes": 63 * GIB})],
     "shm-pressure": [rank(memory={"shm_used_bytes": 30 * GIB})],
     "ranks-wait-in-turn": [in_turn(number, 4) for number in range(4)],
+    "loop-bound": [
+        rank(
+            ledger=Ledger(15, 0.44, 0.56), step=Step(lines=(StepLine(LINE, 0.44, "input", within="get_batch"),))
+        )._replace(loaders=(), optimizer_steps=99, feeds_itself=True)
+    ],
+    "per-sample-overhead": [rank(starved(BURNING, **ROWS))],
+    "padding-waste": [rank(loader(shapes=Shapes(padding=Padding("input_ids", True, 20, 260, 1000, 500, 0.3))))],
     "gil-contention": [rank(ledger=STEADY, step=Step(180, 0, 50, 60, contention=Contention("upload", 0.6, LINE)))],
     "gc-pauses": [rank(ledger=STEADY._replace(step=0.6, gc=0.39), step=Step(50, 0, 50, 60, longest_gc_s=0.5))],
     "step-slowed": [rank(ledger=STEADY, step=Step(300, 0, 100, 60, (StepLine(LINE, 0.6, ms=210, earlier_ms=10),)))],
@@ -141,6 +152,7 @@ CASES = {
 VALIDATION = starved(name="val", batches=40, run=WholeRun(5, 8, 0.8))
 SOUND = {
     "nothing odd": [rank()],
+    "a little padding": [rank(loader(shapes=Shapes(padding=Padding("input_ids", True, 20, 900, 1000, 1000, 0.9))))],
     "replicas with their own batches": [replica(0, "a"), replica(1, "b")],
     "ranks that split each sequence, under FSDP": [replica(n, "aabb"[n], "FSDP", 4) for n in range(4)],
     "a sampler that is told of one replica": [replica(n, "a", replicas=1) for n in range(2)],

@@ -118,7 +118,7 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
         summary = f"every rank seen here waits in {where}{unread}; {cause}"
         fix = "Watch the other hosts too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
     else:
-        limit_s = 0 if any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
+        limit_s = 0 if len(sides) > 1 or any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
         summary = f"every rank waits in {where}{unread or ', and none is missing'}"
         fix = "If this lasts, compare their tensors' shapes, then try NCCL_DEBUG=INFO."
     more = sentence(_listed(sides, waiting)) + " " if len(sides) > 1 else ""

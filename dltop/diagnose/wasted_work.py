@@ -32,14 +32,14 @@ def per_sample_overhead(rank: Rank, loader: Loader) -> Evidence | None:
 
     def is_row_by_row(name: str, own: bool) -> bool:
         by_torch = name in (COLLATE, COLLECTING, "fetch") and not own
-        return by_torch or name.endswith(".__getitem__") or (name == "__getitems__" and not own)
+        return by_torch or ".__getitem__" in name or (name == "__getitems__" and not own)
 
     other = sum(x.share for x in stages if not is_row_by_row(x.name, bool(x.frame and not package_of(x.frame.file))))
     if other > OTHER_WORK_SHARE or limits.discards(loader):
         return None
     because = f"it takes {rows:,.0f} rows out of memory one at a time"
     fix = f"Index whole batches: sampler=BatchSampler(your_sampler, {rows:.0f}, False), batch_size=None."
-    more = f"A row takes {each_ms * 1000:.0f} µs. The dataset's __getitem__ then gets a list of indices."
+    more = f"A row takes {each_ms:.3f} ms. The dataset's __getitem__ then gets a list of indices."
     return slow(rank, loader, because, fix, hot=False, more=more)
 
 

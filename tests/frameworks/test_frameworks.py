@@ -118,3 +118,19 @@ print(sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"])
 """
     hooked = python(code)
     assert hooked.stdout == python(code, hooked=False).stdout and "dltop" not in hooked.stderr
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "lightning"])
+def test_a_planted_straggler_is_named_with_its_line(start, monkeypatch, name):
+    monkeypatch.setenv("STRAGGLER", "1")
+    command = script("real_training.py", name)
+    with start(command if name == "lightning" else [*TORCHRUN, *command[1:]]) as feed:
+        assert diagnosed(feed, "rank-straggler", 120, function="straggle").rank == 1
+
+
+def test_a_pipeline_of_nodes_is_a_loader_and_its_slow_function_is_named(start):
+    with start(script("own_loops.py", "nodes")) as feed:
+        finding = diagnosed(feed, "input-wait", 120, function="read_rows")
+        (rank,) = feed.latest.ranks
+    assert finding.loader == "Prefetcher" and rank.wait_fraction == pytest.approx(0.75, abs=0.05)
+    assert "read_rows" in [each.frame.function for each in rank.producers if each.frame]

@@ -29,11 +29,8 @@ driver = SimpleNamespace(
     contexts={0},
     capturing=False,
     fails_at=math.inf,
-    allocator="native",
-    records_history=False,
     allocations=Counter(),  # by device
     events=0,
-    snapshots=0,
     violations=[],
 )
 _streams = []
@@ -44,14 +41,17 @@ class Stream:
         self.device_index = driver.current if device is None else device
         self.cuda_stream = 0 if default else 0x7000 + len(_streams)
         self.busy_until = 0.0
-        self.has_segment = False  # the caching allocator keeps each stream's memory apart
         _streams.append(self)
 
     def synchronize(self):
         _spin_until(self.busy_until)
 
+    def wait_stream(self, other):
+        self.busy_until = max(self.busy_until, other.busy_until)
 
-_current_streams = [Stream(number, default=True) for number in range(len(UUIDS))]
+
+_default_streams = [Stream(number, default=True) for number in range(len(UUIDS))]
+_current_streams = _default_streams.copy()
 
 
 def current_stream(device=None):
@@ -75,7 +75,6 @@ def launch(seconds, device=None, allocates=True, fails=False):
     driver.contexts.add(queue.device_index)
     if allocates:
         driver.allocations[queue.device_index] += 1
-        queue.has_segment = True
     queue.busy_until = max(queue.busy_until, time.monotonic()) + seconds
     if fails:
         driver.fails_at = min(driver.fails_at, queue.busy_until)
@@ -88,9 +87,9 @@ def synchronize(device=None):
 
 def reset():
     """Drops all queued work and memory, so that one process can stage several jobs."""
-    driver.contexts, driver.allocator, driver.records_history = {0}, "native", False
+    driver.contexts, driver.allocations = {0}, Counter()
     for each in _streams:
-        each.busy_until, each.has_segment = 0.0, False
+        each.busy_until = 0.0
 
 
 def _spin_until(deadline):
@@ -149,24 +148,6 @@ class Event:
             abort()
 
 
-def _memory_stats(device):
-    _touch("memory_stats", device)
-    if driver.allocator != "native":
-        driver.violations.append("memory_stats of another allocator")
-    segments = sum(each.has_segment for each in _streams if each.device_index == device)
-    return {
-        "allocation": {"all": {"allocated": driver.allocations[device]}},
-        "reserved_bytes": {"all": {"allocated": segments * SEGMENT_BYTES}},
-    }
-
-
-def _memory_snapshot():
-    driver.snapshots += 1
-    if driver.records_history:
-        driver.violations.append("a snapshot, which is added to the job's history")
-    return [{"device": each.device_index, "stream": each.cuda_stream} for each in _streams if each.has_segment]
-
-
 def install():
     cuda = torch.cuda
     cuda.is_initialized = lambda: os.getpid() == OWNER
@@ -177,12 +158,11 @@ def install():
     cuda.Event, cuda.Stream, cuda.current_stream, cuda.stream = Event, Stream, current_stream, stream
     cuda.synchronize = synchronize
     cuda._sleep = lambda cycles: launch(cycles / CYCLES_PER_S, allocates=False)
-    cuda.get_allocator_backend = lambda: driver.allocator
-    cuda.memory_stats_as_nested_dict, cuda.memory_snapshot = _memory_stats, _memory_snapshot
+    cuda.default_stream = _default_streams.__getitem__
+    cuda.memory_reserved = lambda number: SEGMENT_BYTES * bool(driver.allocations[number])
     torch._C._cuda_getDeviceCount = lambda: len(UUIDS)
     cuda._is_compiled = lambda: False  # or that name would make the rest of torch look for CUDA's bindings
     torch._C._cuda_hasPrimaryContext = lambda number: number in driver.contexts
-    torch._C._cuda_isHistoryEnabled = lambda: driver.records_history
 
 
 def install_pinning(seconds):

@@ -34,9 +34,10 @@ def no_context():
     train(slow_loader(5), epochs=1)
 
 
-def side_stream():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        train(slow_loader(5), epochs=1)
+def runs_ahead(side=""):
+    """The GPU sets the pace. The loop waits for input, but only while work is queued."""
+    with torch.cuda.stream(torch.cuda.Stream() if side else torch.cuda.current_stream()):
+        train(slow_loader(10**6), lambda batch: (launch(0.05), batch % 10 or synchronize()))
 
 
 def failing(workers, then):
@@ -81,5 +82,4 @@ def unpinned():
 if sys.argv[1] != "pinning":
     fake_cuda.install()
 globals()[sys.argv[1]](*sys.argv[2:])
-assert driver.snapshots <= 1  # listing the segments is costly, and these jobs reserve memory once
 print("EVENTS", driver.events, "VIOLATIONS", len(driver.violations))

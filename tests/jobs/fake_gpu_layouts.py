@@ -1,4 +1,7 @@
-"""One loop for each way to lay work out on the fake devices, each with a loader of its name: `… NAME...`."""
+"""One loop for each way to lay work out on the fake devices, each with a loader of its name: `… NAME...`.
+
+The trainers' patterns follow their source. Each leaves its GPU idle for as long as it waits.
+"""
 
 import sys
 import time
@@ -6,63 +9,70 @@ import time
 import fake_cuda
 import torch
 from fake_cuda import driver, launch, synchronize
+from torch.cuda import current_stream
 
 import dltop
 
 BATCHES, FETCH_S = 16, 0.02
 
 
-def loader(name, work=lambda index: None, batches=BATCHES):
-    def fetch(indices):
-        work(indices[0])
-        time.sleep(FETCH_S)
-
-    return dltop.watch(torch.utils.data.DataLoader(range(batches), collate_fn=fetch), name=name)
+def loader(name, batches=BATCHES):
+    return dltop.watch(torch.utils.data.DataLoader(range(batches), collate_fn=lambda _: time.sleep(FETCH_S)), name=name)
 
 
-def compute_on_a_side_stream(name, first=0):
-    side = torch.cuda.Stream()
-    for number, _ in enumerate(loader(name, batches=first + BATCHES)):
-        with torch.cuda.stream(side if number >= first else torch.cuda.current_stream()):
-            launch(2 * FETCH_S)
+def on_a_side_stream(side, seconds):
+    side.wait_stream(current_stream())
+    with torch.cuda.stream(side):
+        launch(seconds)
+    current_stream().wait_stream(side)
 
 
-def a_side_stream_later(name):
-    compute_on_a_side_stream(name, first=20)
-
-
-def the_dataset_computes(name):
-    for _ in loader(name, lambda index: launch(FETCH_S)):
+def lightning_ddp(name):
+    """It sets DDP up on a stream of its own. NCCL's reduces the gradients."""
+    nccl = torch.cuda.Stream()
+    on_a_side_stream(torch.cuda.Stream(), 0.001)
+    for _ in loader(name):
+        launch(0.015)
+        on_a_side_stream(nccl, 0.005)
         synchronize()
 
 
-def the_dataset_computes_later(name):
-    for _ in loader(name, lambda index: index >= 20 and launch(FETCH_S), batches=20 + BATCHES):
-        launch(0.001)
+def fsdp2(name):
+    gather, scatter = torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in loader(name):
+        on_a_side_stream(gather, 0.004)
+        launch(0.012)
+        on_a_side_stream(scatter, 0.004)
+        synchronize()
 
 
-def a_watched_source_computes(name):
-    for _ in dltop.watch((launch(FETCH_S) or time.sleep(FETCH_S) for _ in range(BATCHES)), name=name):
+def reduce_overhead(name):
+    """It warms up and captures on a side stream, and replays on the current one."""
+    side = torch.cuda.Stream()
+    for number, _ in enumerate(loader(name)):
+        on_a_side_stream(side, 0.02) if number < 2 else launch(0.02, allocates=False)
+        synchronize()
+
+
+def timm_prefetcher(name):
+    side = torch.cuda.Stream()
+    for _ in loader(name):
+        with torch.cuda.stream(side):
+            launch(0.002)
+        launch(0.02)
+        current_stream().wait_stream(side)
         synchronize()
 
 
 def both_devices(name):
+    launch(0, device=0), launch(0, device=1)
     for _ in loader(name):
         launch(0.001, device=0)
         launch(2 * FETCH_S, device=1)
 
 
-def another_allocator(name):
-    driver.allocator = "cudaMallocAsync"
-    compute_on_a_side_stream(name)
-
-
-def memory_history(name):
-    driver.records_history = True
-    compute_on_a_side_stream(name)
-
-
 def second_device_starved(name):
+    launch(0, device=1)
     for _ in loader(name):
         launch(0.001, device=1)
         synchronize(1)
@@ -70,7 +80,7 @@ def second_device_starved(name):
 
 def second_device_covered(name):
     """The current device is 0, but the model is on 1, where queued work covers every wait."""
-    launch(0, device=1)
+    launch(10 * FETCH_S, device=1)
     for _ in loader(name, batches=10):
         synchronize(1)
         launch(10 * FETCH_S, device=1)

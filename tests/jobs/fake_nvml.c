@@ -1,5 +1,5 @@
 /* Two GPUs behind NVML's C interface. FAKE_NVML=hang or crash makes a query do that.
-   Built with -DOLD_DRIVER, it lacks version 2 of the memory call. */
+   Built with -DOLD_DRIVER, it lacks version 2 of the memory call; with -DBUSY, both are 98% busy. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +22,11 @@ int nvmlDeviceGetUUID(long device, char *uuid, unsigned size) {
 int nvmlDeviceGetUtilizationRates(long device, unsigned *rates) {
     if (is("hang")) pause();
     if (is("crash")) abort();
+#ifdef BUSY
+    rates[0] = 98;
+#else
     rates[0] = 40 * device;
+#endif
     return SUCCESS;
 }
 
@@ -52,4 +56,13 @@ int nvmlDeviceGetEnforcedPowerLimit(long device, unsigned *milliwatts) {
 int nvmlDeviceGetPowerUsage(long device, unsigned *milliwatts) {
     *milliwatts = 92000;
     return is("mig") ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(long device, unsigned *current, unsigned *pending) { *current = is("mig"); return SUCCESS; }
+int nvmlDeviceGetClockInfo(long device, int clock, unsigned *mhz) { *mhz = 600; return SUCCESS; }
+int nvmlDeviceGetMaxClockInfo(long device, int clock, unsigned *mhz) { *mhz = 1980; return SUCCESS; }
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(long device, unsigned long long *reasons) {
+    *reasons = is("hot") ? 0x41 : 0x1;
+    return SUCCESS;
 }

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -32,10 +33,13 @@ def images(batches=60, fetch_s=0.03):
     return DataLoader(range(batches), collate_fn=lambda indices: time.sleep(fetch_s) or batch)
 
 
+def network():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(128, 8))
+
+
 def trainer(wrap=lambda model: model):
     """Gives the step of a small convolutional network, warmed up."""
-    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(128, 8)
-    model = wrap(nn.Sequential(*layers).to(DEVICE))
+    model = wrap(network().to(DEVICE))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
     def step(batch):
@@ -70,7 +74,7 @@ def idle_share(events):
     def spans(wanted):
         return sorted((event["ts"], event["ts"] + event["dur"]) for event in events if "dur" in event and wanted(event))
 
-    waits = spans(lambda event: event.get("cat") == "user_annotation" and event["name"] == "wait")
+    waits = spans(lambda event: event.get("cat") == "user_annotation" and "DataLoaderIter.__next__" in event["name"])
     busy = spans(lambda event: event.get("cat") in BUSY)
     assert waits and busy, "the profiler saw nothing run on the device"
     idle = 0
@@ -84,16 +88,10 @@ def idle_share(events):
     return idle / (waits[-1][1] - waits[0][0])
 
 
+@contextmanager
 def profiled():
-    """Each step leaves a kernel queued that covers about half of the next wait."""
-    launch, step = sleeper(), trainer()
     with torch.profiler.profile() as profile:
-        batches = iter(images(100, fetch_s=0.06))
-        for _ in range(100):
-            with torch.profiler.record_function("wait"):
-                batch = next(batches)
-            step(batch)
-            launch(0 if REHEARSAL else 0.03)  # the profiler cannot see the stand-in's kernels
+        yield
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(f"{folder}/trace.json")
@@ -101,17 +99,53 @@ def profiled():
             print(idle_share(json.load(trace)["traceEvents"]))
 
 
-def side_stream():
-    step, side = trainer(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    for batch in images(20):
-        with torch.cuda.stream(side):
+def plain(wrap=lambda model: model):
+    """Each step leaves a kernel queued that covers about half of the next wait."""
+    launch, step = sleeper(), trainer(wrap)
+    with profiled():
+        for batch in images(100, fetch_s=0.06):
             step(batch)
+            launch(0 if REHEARSAL else 0.03)  # the profiler cannot see the stand-in's kernels
 
 
-def dataset_on_the_gpu():
-    torch.ones(1, device=DEVICE)
-    list(DataLoader(range(20), collate_fn=lambda indices: torch.ones(1 << 20, device=DEVICE).sum()))
+def fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    plain(fully_shard)
+
+
+def compiled():
+    plain(lambda model: torch.compile(model, mode="reduce-overhead"))
+
+
+def lightning_ddp():
+    import lightning
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = network()
+
+        def training_step(self, batch):
+            launch(0 if REHEARSAL else 0.03)
+            return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    launch, quiet = sleeper(), {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    fitter = lightning.Trainer(accelerator=DEVICE, devices=1, strategy="ddp", max_epochs=1, **quiet)
+    with profiled():
+        fitter.fit(Classifier(), images(200, fetch_s=0.06))
+
+
+def side_stream():
+    launch, side = sleeper(), torch.cuda.Stream()
+    for _ in images(300):
+        side.synchronize()
+        with torch.cuda.stream(side):
+            launch(0.05)
 
 
 def asserting():

@@ -27,8 +27,15 @@ def loader(count, side=16):
     return DataLoader(photos(count, side), 8, shuffle=True, num_workers=1, persistent_workers=True)
 
 
+def straggle():
+    """STRAGGLER names a rank whose step is longer."""
+    if dist.is_initialized() and os.environ.get("STRAGGLER") == str(dist.get_rank()):
+        time.sleep(2 * KERNELS_S)
+
+
 def epoch(model, optimizer, batches):
     for images, labels in batches:
+        straggle()
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
@@ -79,6 +86,7 @@ def lightning():
             self.network = network()
 
         def training_step(self, batch):
+            straggle()
             time.sleep(KERNELS_S)
             return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
 

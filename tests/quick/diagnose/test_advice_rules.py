@@ -1,12 +1,23 @@
 """Advice that would not hold is not given, and its look-alikes stay quiet."""
 
 import pytest
-from cases import BURNING, NO_CORES
-from snapshots import MIB, judged, loader, rank, starved
+from cases import BURNING, NO_CORES, ROWS
+from snapshots import LINE, MIB, judged, loader, rank, starved
 
 from dltop.measure.joining import restarts_of
 from dltop.record.fields import Epoch
-from dltop.snapshot.schema import Advice, Frame, GpuIdle, Outliers, Process, Restarts, SlowSample, Stages
+from dltop.snapshot.schema import (
+    Advice,
+    Frame,
+    GpuIdle,
+    HotLine,
+    Outliers,
+    Process,
+    Restarts,
+    SlowSample,
+    Stage,
+    Stages,
+)
 from dltop.tune import room
 
 CROWDED = {**NO_CORES, "used": 1.0, "taken": 14.9, "others": (Process(77, "python", "sweep.py", 1400.0),)}
@@ -144,3 +155,29 @@ def test_a_pool_is_told_from_the_threads_that_send_even_where_a_batch_takes_two_
     stages = Stages(0.005, 2.1, 0.01, 0.14, 0.03, None, 1.2, 1.0)
     quick = starved({**BURNING, "active_threads": 16}, stage_ms=stages, side_cpu_ms=side_cpu_ms)
     assert first(quick, cpu=NO_CORES).code == code
+
+
+@pytest.mark.parametrize(
+    ("each", "facts"),
+    [
+        ({"read_bytes_per_s": 50e6}, {}),
+        ({}, {"samples_per_batch": 128}),
+        ({}, {"fetch_stages": (Stage("tokenize", 0.7, frame=LINE), Stage("collate", 0.3))}),
+    ],
+    ids=["from files", "costly rows", "real work"],
+)
+def test_what_is_no_overhead_for_each_sample(each, facts):
+    assert first(starved(BURNING | each, **ROWS | facts)).code == "too-few-workers"
+
+
+@pytest.mark.parametrize(("package", "leads"), [("decord", True), ("numpy", False)])
+def test_one_call_that_decodes_is_named_before_more_workers(package, leads):
+    fix = first(starved(BURNING), hot_lines=(HotLine(LINE, 0.8, 99, "read", package),)).fix
+    assert fix.startswith("First open or decode less at data.py:88") == leads and "num_workers" in fix
+
+
+@pytest.mark.parametrize(("doubt", "is_named"), [(0.05, True), (0.5, False)])
+def test_no_stage_is_named_that_the_doubt_could_overturn(doubt, is_named):
+    stages = Stage("Resize", 0.7, frame=LINE, doubt=doubt), Stage("Tokenize", 0.3, frame=LINE)
+    finding = first(starved(BURNING, fetch_stages=stages), cpu=NO_CORES, hot_lines=(HotLine(LINE, 0.7, 99),))
+    assert ("Resize" in finding.summary + finding.fix, finding.frame is not None) == (is_named, is_named)

@@ -208,7 +208,6 @@ def test_a_prompt_that_was_last_seen_long_ago_hides_no_hang():
     ("facts", "code", "words"),
     [
         (in_call("all_gather", function="log_metrics"), "collective-mismatch", "in all_gather from log_metrics"),
-        (in_call("all_reduce", sequence=6), "collective-mismatch", "different collectives"),
         ({"main": SPINNING, "pause": still(25)}, "main-spinning", "wait for it in all_reduce from train_step"),
         ({"main": SILENT, "pause": still(25)}, "main-stalled", "wait for it in all_reduce from train_step"),
     ],

@@ -2,11 +2,14 @@
 
 import os
 import signal
+import sys
 
 import psutil
 import pytest
 from harness import (
     HOOKED,
+    JOBS,
+    TORCHRUN,
     diagnosed,
     dltop,
     dltop_json,
@@ -93,3 +96,34 @@ def test_ranks_that_slurm_started_are_one_job(job):
     with watching(tasks[1].pid) as feed:
         snapshot = snapshot_where(feed, lambda s: s.state == "healthy")
     assert [(rank.rank, rank.pid) for rank in snapshot.ranks] == [(0, tasks[0].pid), (1, tasks[1].pid)]
+
+
+@pytest.mark.slow
+def test_a_wait_inside_backward_is_booked_and_the_rank_with_the_longer_step_is_named(spawn):
+    child = spawn(
+        [*HOOKED, *TORCHRUN, JOBS / "real_training.py", "ddp"], env={"STRAGGLER": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    )
+    with watching(child.pid) as feed:
+        assert diagnosed(feed, "rank-straggler", 120, function="straggle").rank == 1
+        assert feed.latest.ranks[0].ledger.ranks > 0.4
+
+
+GRADIENTS = """
+import sys, time, torch, torch.distributed as dist
+from dltop.hook.core.gradient_waits import gradient_waits
+dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+for _ in range(9):
+    time.sleep(0.4 * dist.get_rank())
+    model(torch.ones(2)).backward()
+    gradient_waits.look()
+print("WAITS", gradient_waits.usual_ns / 1e9, flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_ddps_own_timers_give_the_wait_for_gradients(spawn, tmp_path):
+    """Under NCCL they are all that shows it."""
+    command = [*HOOKED, sys.executable, "-c", GRADIENTS, f"file://{tmp_path}/store"]
+    ranks = [spawn([*command, rank], env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in range(2)]
+    assert [float(rank.line("WAITS")) for rank in ranks] == pytest.approx([0.4, 0], abs=0.15)

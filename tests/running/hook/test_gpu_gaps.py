@@ -1,6 +1,8 @@
+import shutil
+
 import pytest
 import torch
-from harness import HOOKED, dltop_json, run, script
+from harness import HOOKED, JOBS, dltop_json, run, script, snapshot_where, told, watching
 
 
 def loader_after(*arguments):
@@ -27,9 +29,8 @@ def test_nothing_is_touched_during_graph_capture():
     assert loader_after("capturing")[0]["gpu_idle"] is not None
 
 
-@pytest.mark.parametrize("situation", ["no_context", "side_stream"])
-def test_what_cannot_be_timed_safely_is_not_reported(situation):
-    loader, events = loader_after(situation)
+def test_no_context_is_made_for_the_events():
+    loader, events = loader_after("no_context")
     assert (loader["gpu_idle"], events) == (None, 0)
 
 
@@ -38,3 +39,23 @@ def test_what_cannot_be_timed_safely_is_not_reported(situation):
 def test_pinning_is_timed(workers):
     loader, _ = loader_after("pinning", workers)
     assert loader["settings"]["pin_memory"] and 20 <= loader["stage_ms"]["pin"] < 60
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the fake NVML library")
+def test_nvml_overrules_the_events_of_a_job_that_computes_on_a_side_stream(spawn, tmp_path, monkeypatch):
+    def long_enough(snapshot):
+        assert snapshot.state in ("starting", "healthy"), told(snapshot)
+        return len(snapshot.ranks[0].history) >= 4
+
+    run(["cc", "-shared", "-fPIC", "-DBUSY", "-o", tmp_path / "libnvidia-ml.so.1", JOBS / "fake_nvml.c"])
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    child = spawn([*HOOKED, *script("fake_gpu.py", "runs_ahead", "side")])
+    child.line("READY")
+    with watching(child.pid) as feed:
+        snapshot_where(feed, long_enough)
+    child.stop()
+    report = dltop_json("report")
+    (loader,) = report["ranks"][0]["loaders"]
+    assert loader["wait_fraction"] > 0.3 and "slow" not in [past["finding"]["state"] for past in report["earlier"]]
+    assert (loader["gpu_idle"]["source"], loader["gpu_idle"]["run_fraction"]) == ("nvml", pytest.approx(0.02, abs=1e-3))

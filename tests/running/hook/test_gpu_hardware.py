@@ -51,17 +51,23 @@ def test_a_wait_hidden_by_queued_work_is_no_gap():
     assert loader["stage_ms"]["wait"] >= 30 and loader["gpu_idle"]["run_fraction"] < 0.05
 
 
-def test_the_gaps_of_a_training_job_agree_with_torchs_profiler():
-    rank, profilers = rank_after("profiled")
-    assert float(profilers) > 0.2
-    assert rank["loaders"][0]["gpu_idle"]["run_fraction"] == pytest.approx(float(profilers), abs=0.05)
+@pytest.mark.parametrize(
+    "name", ["plain", *(pytest.param(name, marks=hardware_only) for name in ("fsdp2", "compiled")), "lightning_ddp"]
+)
+def test_the_gaps_of_a_training_job_agree_with_torchs_profiler(name, monkeypatch):
+    if name == "lightning_ddp" and run([PYTHON, "-c", "import lightning"], status=None).returncode:
+        pytest.skip(f"{PYTHON} lacks lightning")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    rank, printed = rank_after(name)
+    profilers = float(printed.splitlines()[-1])
+    assert profilers > 0.2
+    assert rank["loaders"][-1]["gpu_idle"]["run_fraction"] == pytest.approx(profilers, abs=0.03)
 
 
 @hardware_only
-@pytest.mark.parametrize("name", ["side_stream", "dataset_on_the_gpu"])
-def test_torchs_allocator_gives_away_what_cannot_be_timed(name):
-    rank, _ = rank_after(name)
-    assert rank["gpu"] and rank["loaders"][0]["gpu_idle"] is None
+def test_nvml_stands_in_for_the_events_of_a_job_that_computes_on_a_side_stream():
+    idle = rank_after("side_stream")[0]["loaders"][0]["gpu_idle"]
+    assert idle["source"] == "nvml" and idle["run_fraction"] < 0.1
 
 
 @hardware_only
@@ -118,7 +124,7 @@ def test_nccl_with_one_rank_raises_no_alarm_and_shows_its_last_collective(spawn,
         still_until = time.monotonic() + 10
         until(lambda: is_sound() and time.monotonic() >= still_until, every=0.5)
     (rank,) = dltop_json("--pid", child.pid, "--once", "--fail-on", "stalled,hung,crashed,slow")["ranks"]
-    # NCCL's entries are read only while one is pending, so only gloo gives the operation here.
+    # NCCL's entries are never read, so only gloo gives the operation here.
     last = rank["last_collective"]
     assert last["sequence"] > 0 and not last["pending"] and last["operation"] == ("all_reduce" if REHEARSAL else None)
 

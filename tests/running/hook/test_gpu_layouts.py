@@ -4,16 +4,7 @@ import psutil
 import pytest
 from harness import HOOKED, JOBS, dltop_json, python, run, script, until
 
-CANNOT_TELL = [
-    "compute_on_a_side_stream",
-    "a_side_stream_later",
-    "the_dataset_computes",
-    "the_dataset_computes_later",
-    "a_watched_source_computes",
-    "both_devices",
-    "another_allocator",
-    "memory_history",
-]
+TRAINERS = ["lightning_ddp", "fsdp2", "reduce_overhead", "timm_prefetcher"]
 ERROR = "CUDA error: device-side assert triggered"
 
 
@@ -23,10 +14,12 @@ def rank_after(*layouts):
     return dltop_json("report")["ranks"][0]
 
 
-def test_where_one_stream_does_not_speak_for_the_gpu_there_is_no_figure():
-    loaders = rank_after(*CANNOT_TELL)["loaders"]
-    assert {loader["name"]: loader["gpu_idle"] for loader in loaders} == dict.fromkeys(CANNOT_TELL)
-    assert all(loader["batches"] >= 16 and not loader["timeline"]["gpu_idle"] for loader in loaders)
+def test_trainers_with_side_streams_have_their_gaps_and_two_devices_have_none():
+    *loaders, on_both = rank_after(*TRAINERS, "both_devices")["loaders"]
+    assert [loader["name"] for loader in loaders] == TRAINERS and on_both["gpu_idle"] is None
+    for loader in loaders:
+        waits = loader["stage_ms"]["wait"] / (loader["stage_ms"]["wait"] + loader["stage_ms"]["outside"])
+        assert loader["gpu_idle"]["run_fraction"] == pytest.approx(waits, abs=0.15)
 
 
 def test_the_training_device_is_timed_and_named_though_another_is_current():

@@ -25,16 +25,21 @@ Rows()[77]
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the fake NVML library")
 @pytest.mark.parametrize(
-    ("flags", "mode", "used_mib", "power_w"),
-    [([], "", 2048, 92), ([], "mig", 2048, None), (["-DOLD_DRIVER"], "", 2048 + 512, 92)],
+    ("flags", "mode", "figures", "throttled", "partition"),
+    [
+        ([], "", (80, 2048 * MIB, 80 << 30, 92), [], None),
+        ([], "hot", (80, 2048 * MIB, 80 << 30, 92), ["heat"], None),
+        ([], "mig", (None,) * 4, [], "mig"),
+        (["-DOLD_DRIVER"], "", (80, 2560 * MIB, 80 << 30, 92), [], None),
+    ],
 )
-def test_nvml_leaves_reserved_memory_out_where_the_driver_can(tmp_path, monkeypatch, flags, mode, used_mib, power_w):
+def test_nvml_gives_what_the_driver_knows(tmp_path, monkeypatch, flags, mode, figures, throttled, partition):
     run(["cc", "-shared", "-fPIC", *flags, "-o", tmp_path / "libnvidia-ml.so.1", JOBS / "fake_nvml.c"])
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.setenv("FAKE_NVML", mode)
     with closing(Nvml()) as nvml:
         _, device = nvml.poll()
-    assert device[2:] == ("Fake 1", 80, used_mib * MIB, 80 << 30, power_w, 250, [])
+    assert device[2:] == ("Fake 1", *figures, 250, 600, 1980, throttled, [], partition)
 
 
 @pytest.fixture
