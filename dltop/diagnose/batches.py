@@ -39,7 +39,7 @@ def odd_sample(error: Failure) -> tuple[str, str] | None:
     own, usual = (units.shape(shape) if shape is not None else "missing" for shape in (odd.shape, odd.usual))
     if odd.varies:
         return f"{odd.name} differs from sample to sample, as {own} and {usual}", "Pad it in a collate_fn, or crop it."
-    return f"its {odd.name} is {own}, against {usual} in the others", "Pad or crop such samples, or leave them out."
+    return f"{odd.name} is {own}, against {usual} in the others", "Pad or crop such samples, or leave them out."
 
 
 def _elements(fields: Sequence[Field]) -> int:
@@ -52,7 +52,7 @@ def batch_in_hand(rank: Rank) -> tuple[str, str]:
     shapes = loader.shapes if loader and loader.phase == "outside" else None
     if shapes is None:
         return "", ""
-    more = [f"Its last batch was {units.fields(shapes.last)}; the usual one is {units.fields(shapes.usual)}."]
+    more = [f"It had just got {units.fields(shapes.last)}; the usual is {units.fields(shapes.usual)}."]
     more *= bool(shapes.last)
     if shapes.last_samples:
         listed = ", ".join(map(str, shapes.last_samples[:SAMPLES_LISTED]))
@@ -61,4 +61,4 @@ def batch_in_hand(rank: Rank) -> tuple[str, str]:
         return "", " ".join(more)
     field = shapes.last[0]
     usual = next((f", against {units.shape(x.shape)} as a rule" for x in shapes.usual if x.name == field.name), "")
-    return f"; the batch's {field.name} was {units.shape(field.shape)}{usual}", " ".join(more)
+    return f"; {field.name} was {units.shape(field.shape)}{usual}", " ".join(more)

@@ -8,8 +8,7 @@ import time
 
 import fake_cuda
 import torch
-from fake_cuda import driver, launch, synchronize
-from torch.cuda import current_stream
+from fake_cuda import current_stream, driver, launch, synchronize
 
 import dltop
 

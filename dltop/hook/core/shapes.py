@@ -32,12 +32,12 @@ def _members(value: Any) -> Sequence[tuple[object, object]]:
     return list((fields_of(value) or {}).items())[:MAX_PARTS]
 
 
-def arrays_in(batch: object) -> list[tuple[str, Any]]:
+def arrays_in(batch: object, whole: str = "batch") -> list[tuple[str, Any]]:
     """Its tensors and arrays, by their paths. The items of a long list are all `*`."""
     classes, found, waiting = arrays.classes(), [], [("", 0, batch)]
     for path, depth, value in waiting:
         if issubclass(type(value), classes):
-            found.append((path.lstrip(".")[-MAX_NAME:] or "batch", value))
+            found.append(((path[1:] if path.startswith(".") else whole + path)[-MAX_NAME:], value))
         elif not issubclass(type(value), arrays.PLAIN) and depth < MAX_DEPTH and len(waiting) < MAX_PARTS:
             waiting += ((path + _step(key), depth + 1, item) for key, item in _members(value))
     return found
@@ -75,7 +75,9 @@ def fields(named: Sequence[tuple[str, Any]]) -> tuple[Field, ...]:
 @optional
 def odd_one(samples: Sequence[object]) -> tuple[int | None, OddField] | None:
     """The place of the sample that differs from most. It has no place if most differ from each other."""
-    shapes = [{field.name: field.shape for field in fields(arrays_in(each))} for each in samples[:MAX_SAMPLES]]
+    shapes = [
+        {field.name: field.shape for field in fields(arrays_in(each, "sample"))} for each in samples[:MAX_SAMPLES]
+    ]
     varying = None
     for name in dict.fromkeys(name for each in shapes for name in each):
         own = [each.get(name) for each in shapes]

@@ -68,9 +68,9 @@ def test_fields_go_by_their_paths_and_a_long_list_is_one():
     Pair = namedtuple("Pair", "image boxes")
     batch = [UserDict(ids=IDS), Pair(torch.zeros(2, dtype=torch.uint8), [torch.zeros(3, 4)] * 20), "text"]
     assert list(shapes.fields(shapes.arrays_in(batch))) == [
-        ("[0].ids", (6, 90), "int64", 540, 4320),
-        ("[1].image", (2,), "uint8", 2, 2),
-        ("[1].boxes[*]", (3, 4), "float32", 240, 960),
+        ("batch[0].ids", (6, 90), "int64", 540, 4320),
+        ("batch[1].image", (2,), "uint8", 2, 2),
+        ("batch[1].boxes[*]", (3, 4), "float32", 240, 960),
     ]
 
 

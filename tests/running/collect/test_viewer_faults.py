@@ -244,15 +244,15 @@ def nvml(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
 
 
-@pytest.mark.parametrize(("mode", "power"), [("", 92), ("mig", None)])
-def test_nvml_is_matched_by_uuid_and_an_unsupported_metric_costs_one_cell(nvml, spawn, monkeypatch, mode, power):
+@pytest.mark.parametrize(("mode", "figures"), [("", (80, 2 << 30, 80 << 30, 92)), ("mig", (None,) * 4)])
+def test_nvml_is_matched_by_uuid_and_what_it_cannot_know_is_left_out(nvml, spawn, monkeypatch, mode, figures):
     monkeypatch.setenv("FAKE_NVML", mode)
     child = spawn([*HOOKED, *script("fake_gpu.py", "unpinned")])
     child.line("READY")
     with watching(child.pid) as feed:
         gpu = snapshot_where(feed, lambda s: s.ranks[0].gpu and s.ranks[0].gpu.number is not None).ranks[0].gpu
         diagnosed(feed, "unpinned-memory")
-    assert (gpu.number, *gpu[2:]) == (1, "Fake 1", 80, 2 << 30, 80 << 30, power, 250)
+    assert (gpu.number, *gpu[2:8], gpu.shared) == (1, "Fake 1", *figures, 250, mode or None)
 
 
 @pytest.mark.parametrize("mode", ["hang", "crash"])

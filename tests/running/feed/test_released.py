@@ -12,6 +12,11 @@ sys.path.insert(0, {str(JOBS)!r})
 import fake_cuda
 from catalogue import *
 fake_cuda.install()
+# That release asked torch's allocator before it timed a gap.
+torch.cuda.get_allocator_backend, torch._C._cuda_isHistoryEnabled = lambda: "native", bool
+torch.cuda.memory_stats_as_nested_dict = lambda device: dict.fromkeys(
+    ["allocation", "reserved_bytes"], dict(all=dict(allocated=0))
+)
 for epoch in range(3):
     train(DataLoader(Samples(wait_for_store, 16), 2, num_workers=2), epochs=1)
 with contextlib.suppress(ValueError):
