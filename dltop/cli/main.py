@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Sequence
 import dltop
 from dltop import debug_log
 from dltop.cli import arguments
+from dltop.cli.loading import load
 from dltop.errors import DltopError
 
 FAILED = 1
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, _, function = options.handler.rpartition(".")
     try:
         _begin_debug_log(options.handler, words)
-        handler = getattr(importlib.import_module(f"dltop.cli.{module}"), function)
+        handler = getattr(load(f"dltop.cli.{module}"), function)
         status: int = handler(options)
         return status
     except DltopError as error:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from dltop.cli import console, sources
+from dltop.cli.loading import load
 from dltop.diagnose.causes import STATE_OF
 from dltop.errors import DltopError
 from dltop.export.data import json_line, snapshot_line
@@ -90,6 +91,7 @@ def watch(options: Namespace) -> int:
             snapshot = settled(feed, for_leaks=asks_about_leaks(options))
             print_snapshot(snapshot, options)
             return exit_status(snapshot, options)
+        load("dltop.ui.app")
         from dltop.ui import app
 
         return app.run(feed, options.interval, console.ascii_only(options), options.mouse)
