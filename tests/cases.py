@@ -132,7 +132,7 @@ CASES = {
         )._replace(loaders=(), optimizer_steps=99, feeds_itself=True)
     ],
     "per-sample-overhead": [rank(starved(BURNING, **ROWS))],
-    "padding-waste": [rank(loader(shapes=Shapes(padding=Padding("input_ids", True, 20, 260, 1000, 500, 0.3))))],
+    "padding-waste": [rank(loader(shapes=Shapes(padding=Padding("input_ids", True, 20, 260, 1000, 500, 0.3, 20))))],
     "gil-contention": [rank(ledger=STEADY, step=Step(180, 0, 50, 60, contention=Contention("upload", 0.6, LINE)))],
     "gc-pauses": [rank(ledger=STEADY._replace(step=0.6, gc=0.39), step=Step(50, 0, 50, 60, longest_gc_s=0.5))],
     "step-slowed": [rank(ledger=STEADY, step=Step(300, 0, 100, 60, (StepLine(LINE, 0.6, ms=210, earlier_ms=10),)))],
@@ -152,7 +152,7 @@ CASES = {
 VALIDATION = starved(name="val", batches=40, run=WholeRun(5, 8, 0.8))
 SOUND = {
     "nothing odd": [rank()],
-    "a little padding": [rank(loader(shapes=Shapes(padding=Padding("input_ids", True, 20, 900, 1000, 1000, 0.9))))],
+    "a little padding": [rank(loader(shapes=Shapes(padding=Padding("input_ids", True, 20, 900, 1000, 1000, 0.9, 20))))],
     "replicas with their own batches": [replica(0, "a"), replica(1, "b")],
     "ranks that split each sequence, under FSDP": [replica(n, "aabb"[n], "FSDP", 4) for n in range(4)],
     "a sampler that is told of one replica": [replica(n, "a", replicas=1) for n in range(2)],

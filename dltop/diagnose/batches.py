@@ -16,7 +16,7 @@ SAMPLES_LISTED = 16
 
 def padding_waste(rank: Rank, loader: Loader) -> Evidence | None:
     found = loader.shapes and loader.shapes.padding
-    if not found or found.batches < FEWEST_BATCHES or found.share < WASTEFUL_SHARE or found.grouped_share is None:
+    if not found or found.seen < FEWEST_BATCHES or found.share < WASTEFUL_SHARE or found.grouped_share is None:
         return None
     by_longest, by_length = 1 - found.to_longest / found.padded, 1 - found.grouped_share
     if max(by_longest, by_length) < WORTH_SAVING:
@@ -26,7 +26,7 @@ def padding_waste(rank: Rank, loader: Loader) -> Evidence | None:
     if by_longest >= WORTH_SAVING:
         fix = f"Pad only to each batch's longest: {units.percent(by_longest)} fewer {unit}. "
         fix += f"Group samples by length too: {units.percent(by_length)} fewer."
-    more = f"That is from the lengths in {units.plural(found.batches, 'batch')}."
+    more = f"That is from the lengths in {units.plural(found.seen, 'batch')}."
     return Evidence(
         f"{units.percent(found.share)} of {found.field} is padding", fix, frame=loader.settings.frame, more=more
     )

@@ -110,13 +110,12 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
     if evidence := different_calls(waiting):
         return "mismatch", evidence._replace(for_s=for_s)
     call, sides = next(iter(waiting.values())), _sides(waiting)
-    where = call.text if len(sides) == 1 else f"one of {len(sides)} collectives"
-    unread = f", but for {names(absent)}, which cannot be read" if absent else ""
+    where = call.operation if len(sides) == 1 else f"one of {len(sides)} collectives"
+    unread = f"; {names(absent)} cannot be read" if absent else ""
     if unseen > 0:
         limit_s = UNSEEN_AT_START_S if call.operation == "init_process_group" else UNSEEN_PEERS_S
-        cause = f"the cause is out of view, among {units.plural(unseen, 'other')}"
-        summary = f"every rank seen here waits in {where}{unread}; {cause}"
-        fix = "Watch the other hosts too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
+        summary = f"the ranks seen here wait in {where} for one that is out of view{unread}"
+        fix = f"Watch the other {units.plural(unseen, 'rank')} too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
     else:
         limit_s = 0 if len(sides) > 1 or any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
         summary = f"every rank waits in {where}{unread or ', and none is missing'}"

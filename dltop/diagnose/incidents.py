@@ -66,6 +66,7 @@ def _silence(rank: Rank) -> list[PastFinding]:
         f"no Python code ran for {units.seconds(rank.silent_s)}: one call held the GIL, or the process was stopped"
     )
     finding = _CAUSES["main-stalled"].finding(Evidence(summary, "Next time, `dltop run --guard` logs its stack."), rank)
+    finding = finding._replace(rank=None) if rank.world_size > 1 else finding  # it may have waited for the others
     return [PastFinding(rank.last_seen_at, rank.last_seen_at + rank.silent_s, finding, rank.silent_s)]
 
 

@@ -93,7 +93,8 @@ def _ended_while_hung(deaths: dict[Rank, Finding]) -> Finding | None:
     waited = {rank: rank.pause.still_s for rank in deaths if rank.pause and rank.pause.still_s >= HAD_WAITED_S}
     calls = {rank: (rank in waited and deadlocks.call_of(rank)) or _call_that_timed_out(rank) for rank in deaths}
     waiting = {rank: call for rank, call in calls.items() if call}
-    absent = [rank for rank in deaths if rank not in waiting]
+    # One that could not be read may have waited too, for a rank that is out of view.
+    absent = [rank for rank in deaths if rank not in waiting and not (rank.silent_s and len(deaths) < rank.world_size)]
     raised = any(rank.ending and rank.ending.exception for rank in deaths)
     if not waiting or (raised and not any(map(_timed_out, waiting))):
         return None

@@ -77,7 +77,7 @@ def _too_early(rank: Rank) -> bool:
         return True
     stuck = [w for w in chief.fetchers if w.phase != "idle" and max(w.for_s or 0, w.quiet_s or 0) >= unmoved_s]
     return (
-        bool(stuck) or (rank.main.quiet_s or 0) >= unmoved_s or (chief.wait_fraction or 0) >= starvation.STARVED_SHARE
+        bool(stuck) or (rank.main.quiet_s or 0) >= unmoved_s or starvation.lost_share(chief) >= starvation.STARVED_SHARE
     )
 
 

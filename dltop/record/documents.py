@@ -76,7 +76,7 @@ class Field(NamedTuple):
 
 
 class Padding(NamedTuple):
-    """Of a batch's largest field. The sums are over the batches that were looked at, in positions along its rows."""
+    """Of a batch's largest field. The sums are in positions along its rows."""
 
     field: str
     are_tokens: bool
@@ -85,6 +85,7 @@ class Padding(NamedTuple):
     padded: int = 0
     to_longest: int = 0  # had each batch been padded only to its longest row
     grouped_share: float | None = None  # of `padded`, had the rows been batched by their length
+    seen: int = 0  # of `batches`. Each that was looked at stands for those since the one before
 
     @property
     def share(self) -> float:

@@ -141,7 +141,7 @@ def _speed(loader: Loader, width: int) -> Line:
 
 
 def _contents(loader: Loader, width: int) -> list[tuple[int, Line]]:
-    shapes, rate, rows = loader.shapes, loader.batches_per_s, []
+    shapes, rate, rows = loader.shapes, loader.run.batches_per_s, []
     if shapes and shapes.usual:
         largest = (
             f"; largest {units.shape(shapes.largest[0].shape)}"
@@ -156,7 +156,7 @@ def _contents(loader: Loader, width: int) -> list[tuple[int, Line]]:
         rows.append((11, _row("Shapes", texts, (), 0, width)))
     if shapes and shapes.padding and rate is not None and (tokens := loader.tokens_per_batch):
         real, padded = (units.number(rate * count) for count in tokens)
-        text = f"{real}/s real, {padded}/s with the padding, which is {units.percent(shapes.padding.share)}"
+        text = f"{real}/s real and {padded}/s padded, over the run: {units.percent(shapes.padding.share)} is padding"
         rows.append((8, labelled("Tokens", text, width)))
     return rows
 

@@ -61,14 +61,16 @@ class BatchNotes:
         return named
 
     def _add(self, found: padding.Lengths) -> None:
-        so_far, scale = self._padding or Padding(found.field, found.are_tokens), found.rows / len(found.lengths)
+        so_far = self._padding or Padding(found.field, found.are_tokens)
+        batches = max(1, self._region.words[LOADER.batches] - so_far.batches)
         if so_far.field == found.field:
             self._lengths.append(found)
             self._padding = so_far._replace(
-                batches=so_far.batches + 1,
-                real=so_far.real + round(scale * sum(found.lengths)),
-                padded=so_far.padded + found.rows * found.width,
-                to_longest=so_far.to_longest + found.rows * max(found.lengths),
+                batches=so_far.batches + batches,
+                real=so_far.real + round(batches * found.rows * sum(found.lengths) / len(found.lengths)),
+                padded=so_far.padded + batches * found.rows * found.width,
+                to_longest=so_far.to_longest + batches * found.rows * max(found.lengths),
+                seen=so_far.seen + 1,
             )
 
     def _grouped_share(self) -> float | None:

@@ -32,6 +32,10 @@ def test_a_busy_gpu_is_not_starved(timed, busy, source, words, reader):
     assert snapshot.ranks[0].loaders[0].gpu_idle.source == source and words in sentences(snapshot, None)[0]
 
 
+def test_a_busy_gpu_is_healthy_without_the_hook_too():
+    assert judged(bounded(rank(starved(estimated=True), hooked=False, gpu=BUSY))).state == "healthy"
+
+
 @pytest.mark.parametrize("code", ["gil-contention", "gc-pauses", "step-overhead", "loop-bound"])
 def test_nothing_on_the_cpu_is_a_loss_while_the_gpu_is_busy(code):
     assert judged(CASES[code][0]._replace(gpu=BUSY)).findings == ()
@@ -127,7 +131,7 @@ def test_a_rank_that_cannot_be_read_is_not_blamed_for_one_that_is_out_of_view():
 
     assert "a rank that is out of view" in sentences(judged(*ranks(30)), None)[0]
     (finding,) = judged(*ranks(130)).findings
-    assert finding.rank is None and "rank 1, which cannot be read" in finding.summary
+    assert finding.rank is None and "rank 1 cannot be read" in finding.summary
 
 
 @pytest.mark.parametrize(
