@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from dltop.diagnose import progress, stuck
 from dltop.diagnose.evidence import Evidence, sentence
-from dltop.snapshot import units
 from dltop.snapshot.schema import STOPPED, Finding, Frame, Rank
 from dltop.stacks import frames
 
@@ -115,7 +114,7 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
     if unseen > 0:
         limit_s = UNSEEN_AT_START_S if call.operation == "init_process_group" else UNSEEN_PEERS_S
         summary = f"the ranks seen here wait in {where} for one that is out of view{unread}"
-        fix = f"Watch the other {units.plural(unseen, 'rank')} too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
+        fix = "Watch the other hosts too, with --host. Check that all ranks have started and can reach MASTER_ADDR."
     else:
         limit_s = 0 if len(sides) > 1 or any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
         summary = f"every rank waits in {where}{unread or ', and none is missing'}"
