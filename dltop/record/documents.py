@@ -221,17 +221,6 @@ class Rival(NamedTuple):
     frame: SavedFrame
 
 
-class SpineCall(NamedTuple):
-    """A function on the way to the optimizer's step, with the lines at which it goes on."""
-
-    file: str
-    function: str
-    lines: tuple[int, ...]
-    is_last: bool = False
-    backward: int | None = None  # the line that calls it
-    forward: int | None = None  # the first that was seen to run a module
-
-
 class SourceLine(NamedTuple):
     """A line that makes the input which the loop waits for, on whichever thread."""
 

@@ -9,9 +9,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from dltop.record.documents import SavedFrame, SpineCall
+from dltop.record.documents import SavedFrame
 from dltop.stacks.origins import LOADERS, is_in, package_of
 from dltop.stacks.step_lines import Sign, is_transparent, signs_of
+
+
+class SpineCall(NamedTuple):
+    """A function on the way to the optimizer's step, with the lines at which it goes on."""
+
+    file: str
+    function: str
+    lines: tuple[int, ...]
+    is_last: bool
+    backward: int | None  # the line that calls it
+    discarding: frozenset[int]  # the lines that make a call, and drop its result
+    forward: int | None = None  # the first that was seen to run a module
 
 
 class Branch(NamedTuple):
@@ -65,13 +77,9 @@ def makes_input(branch: Branch, runs: bool, is_late: bool, on_gpu: bool) -> bool
         return True
     files = [file for file, _, function in branch.below if not is_transparent(file, function)]
     in_library = bool(files) and package_of(files[-1]) not in (None, "torch")
-    if position == "after" or (runs and on_gpu and not in_library):
+    # Once the model has begun, only a call whose result is kept can be fetching the next batch.
+    if (position != "before" and branch.line in branch.call.discarding) or (runs and on_gpu and not in_library):
         return False
     if not files or (is_in(files[0], "torch/") and not is_in(files[0], *LOADERS)):  # the loop's own line
-        return is_late or (position == "before" and branch.line < (branch.call.forward or 0))
+        return (is_late and position != "after") or (position == "before" and branch.line < (branch.call.forward or 0))
     return True
-
-
-def may_be_the_models(branch: Branch) -> bool:
-    """Among the model's lines, a call of the user's own that only sleeps makes nothing."""
-    return branch.position == "among" and all(package_of(file) is None for file, _, _ in branch.below)

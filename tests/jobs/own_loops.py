@@ -1,4 +1,4 @@
-"""Loops with no DataLoader, which time their own input: `own_loops.py NAME [STUCK_AT]`."""
+"""Loops with no DataLoader: `own_loops.py NAME [STUCK_AT]`."""
 
 import itertools
 import multiprocessing
@@ -48,6 +48,18 @@ def inline():
 def sound():
     """Its time goes to the device, to a loss of its own and to logging. None of that is input."""
     train(lambda number: [[1.0] * 8], 0.03, penalty, lambda: time.sleep(0.03))
+
+
+def prefetching():
+    """The next batch is read between the forward and the backward pass."""
+    print("READY", flush=True)
+    rows = read_rows(0)
+    for number in itertools.count():
+        loss = model(torch.tensor(rows)).sum()
+        rows = read_rows(number)
+        loss.backward()
+        wait_for_device(0.02)
+        optimizer.step()
 
 
 def heartbeat():

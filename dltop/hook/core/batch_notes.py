@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import chain
 from time import monotonic_ns
@@ -91,6 +91,12 @@ class BatchNotes:
         self._saved_batch, self._saved_at, recent = self._last_batch, now, list(self._recent.copy())
         in_hand = at_once and self._last_batch == self._region.words[LOADER.batches]
         usual, last = sorted(recent, key=_elements)[len(recent) // 2], recent[-1] if in_hand else ()
-        padded = self._padding and self._padding._replace(grouped_share=self._grouped_share())
-        shown = (tuple(sorted(each, key=lambda x: -x.elements)[:FIELDS_SAVED]) for each in (usual, self._largest, last))
+        padded = self._padding if self._padding and self._padding.seen > 1 else None
+        padded = padded and padded._replace(grouped_share=self._grouped_share())
+        # A key that comes only once may be a sample's own id.
+        counts = Counter(field.name for fields in recent for field in fields)
+        by_size = (sorted(each, key=lambda field: -field.elements) for each in (usual, self._largest, last))
+        shown = (
+            tuple(x if counts[x.name] > 1 else x._replace(name="*") for x in each[:FIELDS_SAVED]) for each in by_size
+        )
         self._region.write("shapes", Shapes._make((*shown, self._samples if in_hand else (), padded)))

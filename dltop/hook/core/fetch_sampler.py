@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from types import FrameType
+from collections.abc import Callable, Iterable
+from operator import attrgetter, itemgetter
+from traceback import walk_stack
+from types import CodeType, FrameType
+from typing import TypeVar
 
 from dltop.hook.core import variables
 from dltop.hook.core.containment import optional
-from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.hook.core.ticking import SECOND, Moment
+from dltop.hook.core.frames import HOOK_FOLDER, codes_of
+from dltop.hook.core.ticking import SECOND, Gil, Moment
 from dltop.record.documents import FetchProfile, SlowFile, Spot
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind
 from dltop.record.format2 import FETCH, SLOWEST_KEPT
@@ -17,33 +21,34 @@ from dltop.record.writer import Region
 from dltop.stacks import stages
 from dltop.stacks.origins import FETCHER, is_in
 
-MAX_SPOTS, MAX_CALLS = 48, 48
+MAX_SPOTS, MAX_CALLS, MAX_OWNERS = 48, 48, 512
+TELLING_CALLS = 4  # classes may share a method, and then differ in what it calls
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
 LASTING_NS = 30_000_000  # a sample that has taken this long has its file looked for
 FILES_OF_A_REDRAW = 3
 
 
-def fetching_frames(frame: FrameType | None) -> list[FrameType]:
-    """Innermost first, up to torch's `fetch`. None are fetching if that is not among them."""
+Item = TypeVar("Item")
+Place = tuple[CodeType, int | None]
+
+
+def _within_fetch(stack: Iterable[Item], code_of: Callable[[Item], CodeType]) -> list[Item]:
+    """Of a stack that begins with its innermost call, those from torch's `fetch` inwards. None, if it has no such."""
     found = []
-    while frame is not None:
-        code = frame.f_code
+    for item in stack:
+        code = code_of(item)
         if not code.co_filename.startswith(HOOK_FOLDER):
-            found.append(frame)
+            found.append(item)
             if code.co_name == "fetch" and is_in(code.co_filename, FETCHER):
-                return found
-        frame = frame.f_back
+                return found[::-1]
     return []
 
 
-def _call(frame: FrameType) -> stages.Call:
-    code = frame.f_code
-    named_by_class = code.co_name in stages.OBJECT_CALLS or code.co_name in stages.DATASET_CALLS
-    owner = variables.owner_of(frame) if named_by_class else None
+def _call(code: CodeType, line: int | None, owner: str | None) -> stages.Call:
     owner = owner or stages.owner_in(getattr(code, "co_qualname", ""))
-    line = frame.f_lineno or code.co_firstlineno
-    return stages.Call(code.co_filename, line, code.co_name, owner, bool(code.co_flags & inspect.CO_GENERATOR))
+    is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
+    return stages.Call(code.co_filename, line or code.co_firstlineno, code.co_name, owner, is_generator)
 
 
 class FetchSampler:
@@ -54,26 +59,42 @@ class FetchSampler:
         self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
         self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
         self._changed = False
-        self._phase = 0
-        self._calls: list[stages.Call] | None = None
+        self._owners: dict[tuple[CodeType, ...], str | None] = {}  # by a method and the calls below it
         self._looks = 0  # for the present sample's file
         self._files: set[str | None] = set()
 
     @optional
-    def glance(self, innermost: FrameType | None) -> None:
-        """This may lose the GIL at any moment, so it first takes hold of the frames, and soon lets them go."""
-        self._phase, frames = self._lane.words[FETCH.state] & PHASE_MASK, fetching_frames(innermost)
-        self._calls = [_call(frame) for frame in reversed(frames[-MAX_CALLS:])]
+    def sample(self, innermost: FrameType | None, moment: Moment, counts: bool = True) -> None:
+        phase = self._lane.words[FETCH.state] & PHASE_MASK
+        if phase not in (Phase.FETCHING, Phase.COLLATING) or innermost is None:
+            return
+        frames = _within_fetch((frame for frame, _ in walk_stack(innermost)), attrgetter("f_code"))
+        codes = [frame.f_code for frame in frames[:MAX_CALLS]]
+        if len(self._owners) > MAX_OWNERS:
+            self._owners.clear()
+        for depth, code in enumerate(codes):
+            if code.co_name in stages.OBJECT_CALLS or code.co_name in stages.DATASET_CALLS:
+                self._owners[tuple(codes[depth : depth + TELLING_CALLS])] = variables.owner_of(frames[depth])
+        if counts:
+            self._count([(frame.f_code, frame.f_lineno) for frame in frames], phase, moment)
+        if phase == Phase.FETCHING and frames:
+            self._note_file(frames[::-1], moment.at)
 
     @optional
-    def sample(self, innermost: FrameType | None, moment: Moment) -> None:
-        """Counts what a glance just before it saw or, with none, what it sees."""
-        if self._calls is None:
-            self.glance(innermost)
-        phase, calls, self._calls = self._phase, self._calls, None
-        if phase not in (Phase.FETCHING, Phase.COLLATING) or not calls:
+    def glance(self, ident: int, moment: Moment, wait: Callable[[], object]) -> None:
+        """Counts in place of a sample. It reads no variable, so it takes an object's class from earlier samples."""
+        unread = codes_of(ident)
+        wait()
+        stack, phase = list(unread), self._lane.words[FETCH.state] & PHASE_MASK
+        self._count(_within_fetch(stack, itemgetter(0)), phase, moment._replace(gil=Gil.FORCED))
+
+    def _count(self, stack: list[Place], phase: int, moment: Moment) -> None:
+        if not (codes := tuple(code for code, _ in stack[:MAX_CALLS])):
             return
-        found = stages.find(calls, phase == Phase.COLLATING)
+        owners = (self._owners.get(codes[depth : depth + TELLING_CALLS]) for depth in range(len(codes)))
+        found = stages.find(
+            [_call(*place, owner) for place, owner in zip(stack, owners, strict=False)], phase == Phase.COLLATING
+        )
         spot = Spot(*found[:3], found.at[:3], *found[4:])
         spot = Spot(stages.COLLECTING) if moment.collected else spot
         counts = self._counts.setdefault(spot, [0, 0, 0])
@@ -81,10 +102,8 @@ class FetchSampler:
         counts[1] += moment.count * moment.is_blurred
         counts[2] += moment.count
         self._changed = True
-        if self._lane.words[FETCH.state] & PHASE_MASK == Phase.FETCHING:
-            self._note_file(innermost, moment.at)
 
-    def _note_file(self, innermost: FrameType | None, now: int) -> None:
+    def _note_file(self, frames: list[FrameType], now: int) -> None:
         words, room = self._lane.words, self._lane.spans["file"]
         state, sample = words[FETCH.state], words[FETCH.sample]
         age_ns, mark = now - max(state >> PHASE_BITS, words[FETCH.sample_began]), (state >> PHASE_BITS) + sample
@@ -93,7 +112,7 @@ class FetchSampler:
         # One sample may read several files, so this looks again, but ever more rarely.
         self._looks = self._looks + 1 if words[FETCH.file_mark] == mark else 1
         if self._looks.bit_count() == 1 or not self._looks % 64:
-            found = variables.file_in(fetching_frames(innermost))
+            found = variables.file_in(frames)
             self._files = {found} if self._looks == 1 else self._files | {found}
             # A sample that goes from file to file only happens to be on this one.
             self._lane.write_text("file", found if found and len(self._files - {None}) < FILES_OF_A_REDRAW else "")

@@ -29,6 +29,11 @@ def of(frame: FrameType, of_this_thread: bool = False) -> Iterator[tuple[str, ob
     return _in_place(frame) if _LAYOUT_IS_KNOWN else iter(())
 
 
+def within_reach(frame: FrameType) -> list[object]:
+    """The values of its variables, and then of the globals that it names."""
+    return [*(value for _, value in of(frame)), *(dict.get(frame.f_globals, name) for name in frame.f_code.co_names)]
+
+
 def _in_place(frame: FrameType) -> Iterator[tuple[str, object]]:
     code = frame.f_code
     cells = code.co_cellvars + code.co_freevars

@@ -8,7 +8,10 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any
 
 from dltop.gc_gate import thread_ident
 from dltop.hook.core.ticking import SECOND
@@ -42,6 +45,19 @@ def other_threads_frames() -> dict[int, FrameType]:
     # This thread's frame refers to the dict. Left in it, that cycle would keep the job's variables alive.
     del frames[thread_ident()]
     return frames
+
+
+def codes_of(ident: int) -> Iterable[tuple[CodeType, int | None]]:
+    """A thread's functions and lines, innermost first, for a caller that may lose the GIL at any moment.
+
+    A frame that is held keeps its variables alive after it has returned. So nothing is read until this is given to `list`.
+    That is one call into C, in which no other thread can run, and which leaves no frame behind.
+    """
+    if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+        return []
+    innermost = map(methodcaller("get", ident), starmap(sys._current_frames, [()]))
+    outwards: Iterable[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
+    return map(attrgetter("f_code", "f_lineno"), takewhile(bool, outwards))
 
 
 def _handled(ident: int) -> SavedFailure | None:

@@ -69,35 +69,45 @@ def _by_mask(rows: Sequence[bytes], item_bytes: int) -> list[int] | None:
     ones = [_run(row, one, at_end=False) for row in rows]
     pairs = zip(rows, ones, strict=True)
     is_mask = all(count and row.endswith(zero * (len(row) // item_bytes - count)) for row, count in pairs)
-    return ones if is_mask and min(ones) * item_bytes < len(rows[0]) else None
+    return ones if is_mask else None
+
+
+def _with_one_channel_dropped(value: object) -> arrays.Array | None:
+    array = arrays.of(value)
+    if array and len(array.shape) == 3 and array.shape[1] == 1:
+        return array._replace(shape=array.shape[::2], strides=array.strides[::2])
+    return array
 
 
 @optional
 def lengths_in(named: Sequence[tuple[str, Any]], batch_size: int | None) -> Lengths | None:
     """Of the batch's largest field. Where others have its shape, the least padded counts: labels skip more."""
-    found = [(name, array) for name, value in named[: 4 * MOST_FIELDS] if (array := arrays.of(value))]
+    found = [(name, array) for name, value in named[: 4 * MOST_FIELDS] if (array := _with_one_channel_dropped(value))]
     if not found:
         return None
-    name, main = max(found, key=lambda pair: math.prod(pair[1].shape))
+    main = max((array for _, array in found), key=lambda array: math.prod(array.shape))
     shape = main.shape
     by_column = len(shape) == 2 and shape[1] == batch_size != shape[0]
     if len(shape) not in (2, 3) or 0 in shape or max(shape[:1] if by_column else shape[1:]) < SHORTEST_ROW:
         return None
     count, width = (shape[1], shape[0]) if by_column else shape[:2]
-    masks, contents = [], []
-    for other_name, array in found[:MOST_FIELDS]:
-        may_mask = (
-            array.is_integer and len(array.shape) == 2 and array.shape[0] == shape[0] and array.shape[1] in shape[1:]
-        )
+    masks, contents = {}, {}
+    for field, array in found[:MOST_FIELDS]:
+        lies_along = len(array.shape) == 2 and array.shape[0] == shape[0] and array.shape[1] in shape[1:]
+        may_mask = array.is_integer and lies_along
         if (may_mask or array.shape == shape) and (rows := _rows(array, by_column)):
             if may_mask and (ones := _by_mask(rows, array.item_bytes)):
-                masks.append((ones, len(rows[0]) // array.item_bytes))
-            elif array.shape == shape and (items := _by_runs(rows, array.item_bytes)):
-                contents.append((other_name, [-(-length // math.prod(shape[2:])) for length in items]))
-    name, lengths = max(contents, key=lambda pair: sum(pair[1]), default=(name, []))
+                masks[field] = ones, len(rows[0]) // array.item_bytes
+            elif array.shape == shape:
+                items = _by_runs(rows, array.item_bytes) or []
+                contents[field] = [-(-length // math.prod(shape[2:])) for length in items]
+    if not contents:
+        return None
+    name, lengths = max(contents.items(), key=lambda pair: sum(pair[1]))
+    ones, masked_width = max(masks.values(), key=lambda mask: sum(mask[0]), default=([], 0))
     are_tokens = main.is_integer and len(shape) == 2
-    if masks and (contents or not are_tokens):
-        lengths, width = masks[0]
+    if ones and min(ones) < masked_width:
+        lengths, width = ones, masked_width
     elif not lengths or not (are_tokens or len(set(lengths)) > 2):  # a border is the same in each row
         return None
     return Lengths(name, lengths, width, count, are_tokens)

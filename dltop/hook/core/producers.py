@@ -14,7 +14,8 @@ from dltop.hook.core.ticking import SECOND, Moment
 from dltop.stacks.origins import is_in
 from dltop.stacks.step_lines import WAITS, StepLine, line_of
 
-MAX_THREADS, MAX_FRAMES, MAX_FIELDS, MAX_SAMPLES = 32, 16, 64, 400
+MAX_FRAMES, MAX_FIELDS, MAX_SAMPLES = 16, 64, 400
+THREADS_AT_ONCE = 8  # a look must end before the GIL is taken away, since it holds their frames
 SOONEST_NS, LATEST_NS = SECOND // 2, 8 * SECOND
 
 
@@ -32,8 +33,7 @@ def _held(innermost: FrameType) -> set[int]:
     """What a thread's outer functions have in their variables, the globals that they name, and their objects."""
     values: list[object] = []
     for frame in list(_frames(innermost))[-MAX_FRAMES:]:
-        own = [value for _, value in frame_locals.of(frame)]
-        values += *own, *(dict.get(frame.f_globals, name) for name in frame.f_code.co_names)
+        values += (own := frame_locals.within_reach(frame))
         if own and frame.f_code.co_argcount:
             values += list(islice((objects.fields_of(own[0]) or {}).values(), MAX_FIELDS))
     return set(map(id, values))
@@ -43,7 +43,7 @@ class Producers:
     def __init__(self) -> None:
         self.threads: dict[int, StepLine | None] = {}  # by their idents, with where each was last seen at work
         self._lines: Counter[StepLine | None] = Counter()  # None for a sample that may belong elsewhere
-        self._due, self._every_ns = 0, SOONEST_NS
+        self._due, self._every_ns, self._looked = 0, SOONEST_NS, 0
 
     @optional
     def sample(self, frames: dict[int, FrameType], trainer: int, moment: Moment) -> None:
@@ -52,7 +52,7 @@ class Producers:
             self._count(line_of(frames[trainer])[0], moment)
             return
         if moment.at >= self._due:
-            found = self._find(frames, trainer, awaited) - self.threads.keys()
+            found = self._find(frames, trainer, awaited)
             self._every_ns = SOONEST_NS if found else min(LATEST_NS, 2 * self._every_ns)
             self._due, self.threads = moment.at + self._every_ns, self.threads | dict.fromkeys(found)
         self.threads = {ident: line for ident, line in self.threads.items() if ident in frames}
@@ -71,12 +71,14 @@ class Producers:
         counted = self._lines.most_common()
         return [(line, count) for line, count in counted if line] if counted and counted[0][0] else []
 
-    @staticmethod
-    def _find(frames: dict[int, FrameType], trainer: int, awaited: set[int]) -> set[int]:
+    def _find(self, frames: dict[int, FrameType], trainer: int, awaited: set[int]) -> set[int]:
         """A thread that holds what is awaited may be waiting in its turn, as in a pipeline."""
-        held = {ident: _held(frame) for ident, frame in islice(frames.items(), MAX_THREADS) if ident != trainer}
-        found: set[int] = set()
-        while more := {ident for ident in held.keys() - found if held[ident] & awaited}:
-            found |= more
+        others = [ident for ident in frames if ident != trainer and ident not in self.threads]
+        first, self._looked = self._looked % max(1, len(others)), self._looked + THREADS_AT_ONCE
+        held = {ident: _held(frames[ident]) for ident in (others[first:] + others[:first])[:THREADS_AT_ONCE]}
+        found, more = set[int](), self.threads.keys() & frames.keys()
+        while True:
             awaited = awaited.union(*(_awaited(frames[ident]) for ident in more))
-        return found
+            if not (more := {ident for ident in held.keys() - found if held[ident] & awaited}):
+                return found
+            found |= more

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections import Counter, UserDict
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from dltop.record.documents import Field, OddField
 
 MOST_NUMBERED, MAX_NAME, MAX_DEPTH = 8, 40, 4
 MAX_SAMPLES = 1024
+_NAME = re.compile(r"[\w./-]+")
 
 
 def _members(value: Any) -> Sequence[tuple[object, object]]:
@@ -44,7 +46,8 @@ def arrays_in(batch: object, whole: str = "batch") -> list[tuple[str, Any]]:
 
 
 def _step(key: object) -> str:
-    return f".{key}" if type(key) is str and key != "*" else f"[{key if type(key) is int else '*'}]"
+    """A key that is no name may be a sample's own text."""
+    return f".{key}" if type(key) is str and _NAME.fullmatch(key) else f"[{key if type(key) is int else '*'}]"
 
 
 def _field(name: str, value: Any) -> Field | None:

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import dis
 import sys
-from itertools import islice
+from itertools import islice, pairwise
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 
 from dltop.hook.core import arrays, frame_locals
 from dltop.hook.core.containment import optional
 from dltop.hook.core.frames import HOOK_FOLDER
-from dltop.record.documents import SpineCall
-from dltop.stacks.loop import Branch, branch_of
+from dltop.hook.core.objects import bases_of, of_class
+from dltop.stacks.loop import Branch, SpineCall, branch_of
 from dltop.stacks.origins import is_in
 
 MAX_CALLS, MAX_DEPTH, FRAMES_READ = 32, 128, 8
 
 
-def _backward_line(code: CodeType) -> int | None:
-    """Where it calls `Tensor.backward`. A small model is hardly ever sampled, and this is then all that marks it."""
-    if "backward" not in code.co_names:
-        return None
-    offset = next(each.offset for each in dis.get_instructions(code) if each.argval == "backward")
-    return next(line for start, end, line in code.co_lines() if start <= offset < end)
+def _new_call(code: CodeType, line: int, is_last: bool) -> SpineCall:
+    """A small model is hardly ever sampled. Then the line that calls `Tensor.backward` is all that marks it."""
+    lines = {offset: at for start, end, at in code.co_lines() if at for offset in range(start, end, 2)}
+    steps = list(dis.get_instructions(code))
+    backward = next((lines.get(each.offset) for each in steps if each.argval == "backward"), None)
+    dropped = (one for one, then in pairwise(steps) if one.opname.startswith("CALL") and then.opname == "POP_TOP")
+    discarding = frozenset(lines.get(each.offset, 0) for each in dropped)
+    return SpineCall(code.co_filename, code.co_name, (line,), is_last, backward, discarding)
 
 
 class Spine:
     def __init__(self) -> None:
         self._calls: dict[tuple[str, str], SpineCall] = {}
-        self._models: set[CodeType] = set()  # functions that were seen to hold a tensor that needs a gradient
+        self._models: set[CodeType] = set()
 
     @property
     def calls(self) -> tuple[SpineCall, ...]:
@@ -45,7 +47,7 @@ class Spine:
             if is_in(code.co_filename, "torch/") or code.co_filename.startswith((HOOK_FOLDER, "<dltop>")):
                 continue
             if (known := self._calls.get(key)) is None and len(self._calls) < MAX_CALLS:
-                self._calls[key] = SpineCall(*key, (line,), is_last, _backward_line(code))
+                self._calls[key] = _new_call(code, line, is_last)
             elif known and line not in known.lines:
                 self._calls[key] = known._replace(lines=(*known.lines, line))
             is_last = False
@@ -61,12 +63,19 @@ class Spine:
         if any(is_in(file, "torch/nn/modules/module.py") and name == "_call_impl" for file, _, name in found.below):
             self._calls[call.file, call.function] = call._replace(forward=min(found.line, call.forward or found.line))
             return None
-        self._models.update(frame.f_code for frame in below[:FRAMES_READ] if _holds_a_graph(frame))
+        self._models.update(frame.f_code for frame in below[:FRAMES_READ] if _is_the_models(frame))
         return None if any(frame.f_code in self._models for frame in below) else found
 
 
-def _holds_a_graph(frame: FrameType) -> bool:
-    return any(arrays.is_tensor(value) and arrays.needs_gradient(value) for _, value in frame_locals.of(frame))
+def _is_the_models(frame: FrameType) -> bool:
+    """It is a module's method, or has a tensor that needs a gradient at hand."""
+    values, module = frame_locals.within_reach(frame), sys.modules["torch"].nn.Module
+    method = of_class(values[0], frame.f_code.co_name) if values else None
+    if type(method) is FunctionType and any(base is module for base in bases_of(type(values[0]))):
+        return True
+    values += [each[0] for each in values if (type(each) is list or type(each) is tuple) and each]
+    values += [next(iter(each.values())) for each in values if type(each) is dict and each]
+    return any(arrays.is_tensor(value) and arrays.needs_gradient(value) for value in values)
 
 
 spine = Spine()

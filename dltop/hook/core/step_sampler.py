@@ -95,11 +95,10 @@ class StepSampler:
             return "validation" if gap.validating else "step", None
         if seen.branch:
             waited = kernel_wait(thread_id) if in_native_code else None
-            is_idle = waited == "other" and loop.may_be_the_models(seen.branch)
             makes = loop.makes_input(
                 seen.branch, in_native_code and waited is None, moment.is_blurred and not gap.has_rival, gap.on_gpu
             )
-            if makes and not is_idle and self._recurs(seen.branch.at, gap):
+            if makes and self._recurs(seen.branch.at, gap):
                 return "input", "producer" if Sign.WAIT in signs else None if waited == "other" else waited
         is_familiar = not mostly_overruns and self._without_io[line] >= FAMILIAR and self._seen[line] % ASK_EVERY
         waited = self._kernel_wait(line, thread_id) if in_native_code and not is_familiar else None

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from dltop.record.fields import SLICE_NS as SLICE_NS
 
 SECOND = 1_000_000_000
-BLURRED_NS = 200_000
+BLURRED_NS, GLANCE_AFTER_NS = 200_000, 8_000_000
 QUICK_SWITCH_S, SHORTEST_TURN_NS = 2e-6, 100_000
 PR_SET_TIMERSLACK, SCHED_SETATTR = 29, {"x86_64": 314, "aarch64": 274}.get(os.uname().machine)
 
@@ -92,10 +92,11 @@ class Pace:
         now = monotonic_ns()
         self._collections, self._sleeps = _full_collections(), _sleeps()
         self._due = max(now, self._slice_began + int(self._random() * SLICE_NS))
-        return self.left_s()
+        return (self._due - now) / SECOND
 
-    def left_s(self) -> float:
-        return max(0, self._due - monotonic_ns()) / SECOND
+    def until_glance_s(self) -> float:
+        """It counts from when the sample was due, since when that came depends on what the job did."""
+        return max(0, self._due + GLANCE_AFTER_NS - monotonic_ns()) / SECOND
 
     def moment(self, now: int, suspended_ns: int) -> Moment:
         self._slice_began += suspended_ns

@@ -11,13 +11,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from dltop import gc_gate
 from dltop.hook.core import containment
 from dltop.hook.core.ticking import SECOND as SECOND
-from dltop.hook.core.ticking import SLICE_NS, Gil, Moment, Pace, quick_switches, wake_on_time
+from dltop.hook.core.ticking import SLICE_NS, Moment, Pace, quick_switches, wake_on_time
 from dltop.probes import procfs
 from dltop.probes.procfs import PAGE
 from dltop.record import hook_thread
@@ -37,9 +37,9 @@ def start(
     period_s: float,
     tick: Callable[[], object],
     sample: Callable[[Moment], object],
-    glance: Callable[[], object] | None = None,
+    glance: Callable[[Moment, Callable[[], object]], object] | None = None,
 ) -> Suspension:
-    """For a `glance`, Python code is interrupted at once, before each sample. That is only for workers."""
+    """A `glance` follows each sample, after a wait that interrupts Python code at once. It is only for workers."""
     sleep, suspension, pace = unpatched("time", "sleep"), Suspension(period_s), Pace()
     period_ns = int(period_s * SECOND)
 
@@ -53,19 +53,16 @@ def start(
             suspension.follow_this_thread()
             woke_at = ticked_at = time.monotonic_ns()
             while switch.on:
-                pause_s = pace.pause_s()
-                if glance and pause_s > (lead_s := 2 * sys.getswitchinterval()):
-                    gc_gate.blocking(sleep, pause_s - lead_s)
-                with quick_switches() if glance else nullcontext():
-                    gc_gate.blocking(sleep, pace.left_s())
-                    if glance:
-                        glance()
+                gc_gate.blocking(sleep, pace.pause_s())
                 before, woke_at = woke_at, time.monotonic_ns()
                 moment = pace.moment(woke_at, suspension.between(before, woke_at) if woke_at - before > SECOND else 0)
-                sample(moment._replace(gil=Gil.FORCED) if glance else moment)
+                sample(moment)
                 if woke_at - ticked_at >= period_ns - SLICE_NS // 2:
                     ticked_at = woke_at
                     tick()
+                if glance:
+                    with quick_switches():
+                        glance(moment, lambda: gc_gate.blocking(sleep, pace.until_glance_s()))
         finally:
             gc_gate.reopen()
 

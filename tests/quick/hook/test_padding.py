@@ -6,6 +6,11 @@ from torch.nn.functional import one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from dltop.hook.core import padding, shapes
+from dltop.hook.core.batch_notes import BatchNotes
+from dltop.record.documents import Shapes
+from dltop.record.format2 import LOADER_LANE
+from dltop.record.notes import unpack_note
+from dltop.record.writer import RunFile
 
 LENGTHS = [20, 90, 35, 12, 50, 28]
 SEEDED = torch.Generator().manual_seed(0)
@@ -30,6 +35,8 @@ PADDED = {
     "with labels that skip more": {"ids": IDS, "labels": IDS.masked_fill(torch.arange(90) < 9, -100)},
     "with positions": {"ids": IDS, "positions": torch.arange(90).repeat(6, 1)},
     "only a mask tells": {"ids": tokens(6, 90), "mask": MASK.bool()},
+    "four letters": {"mask": MASK, "ids": (IDS % 4 + 1) * MASK},
+    "one channel": pad_sequence(rows(), batch_first=True)[:, None],
     "sound": (pad_sequence(rows(), batch_first=True), torch.arange(6)),
     "features": pad_sequence(rows(5), batch_first=True),
     "features with time last": {"features": torch.rand(6, 5, 90, generator=SEEDED), "mask": MASK},
@@ -37,6 +44,8 @@ PADDED = {
 UNPADDED = {
     "packed": tokens(6, 90),
     "packed, with a prompt left out of the loss": {"ids": tokens(6, 90), "labels": PROMPTED, "mask": PROMPTED > 0},
+    "a prefix": {"ids": tokens(6, 90), "mask": torch.ones_like(MASK), "prefix": MASK},
+    "ordinal labels": MASK,
     "one-hot rows": one_hot(torch.tensor([0, 3, 7, 2, 9, 1]), 100),
     "sparse labels": (torch.rand(6, 200, generator=SEEDED) < 0.02).float(),
     "black borders": pad(torch.rand(6, 12, 12, generator=SEEDED), (10, 10, 10, 10)),
@@ -77,3 +86,14 @@ def test_fields_go_by_their_paths_and_a_long_list_is_one():
 def test_a_sample_that_lacks_a_field_is_the_odd_one():
     assert shapes.odd_one([{"a": IDS}, {"a": IDS}, None]) == (2, ("a", None, (6, 90), False))
     assert shapes.odd_one([{"a": IDS}] * 3) is None
+
+
+def test_keys_that_are_the_samples_own_are_not_kept(runs):
+    file = RunFile()
+    region = file.address.map(file.add_lane(LOADER_LANE), LOADER_LANE)
+    notes = BatchNotes(region)
+    for number in range(3):
+        notes.note({"ids": IDS, "Jane Doe, 41": MASK[0], f"patient_{number}": MASK[0, :2]}, 6, tuple)
+    notes.save(0, at_once=True)
+    saved = unpack_note(Shapes, bytes(region.spans["shapes"]))
+    assert [field.name for field in saved.usual] == ["ids", "batch[*]", "*"]

@@ -20,6 +20,7 @@ def start(spawn):
     ("name", "words", "producers"),
     [
         ("inline", "in read_rows, not in the model", []),
+        pytest.param("prefetching", "in read_rows, not in the model", [], marks=slow),
         pytest.param("thread", "for thread reader", ["reader"], marks=slow),
         pytest.param("futures", "for thread reader_0", ["reader_0"], marks=slow),
         pytest.param("processes", "child process", [None, None], marks=slow),

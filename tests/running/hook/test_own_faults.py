@@ -230,7 +230,7 @@ list(DataLoader(Rows()))
 
 
 FACTS = """
-core.variables._texts core.variables.file_among core.fetch_sampler.fetching_frames
+core.variables._texts core.variables.file_among core.fetch_sampler._within_fetch
 core.frames.with_error core.callers._purposes core.roles.Usage.look core.arrays.parts_of
 core.arrays.read loaders.batch_size.parts_of loaders.samples.labels_of loaders.samples.subset_chain
 loaders.samples.key_text loaders.shards._Walk.stream loaders.batching._epoch loaders.batching.unwrapped

@@ -109,3 +109,40 @@ def test_a_stuck_sample_comes_with_its_file_without_py_spy(spawn, tmp_path, monk
     with watching(child.pid, stall_after_s=1) as feed:
         finding = diagnosed(feed, "worker-blocked")
     assert finding.file == f"{tmp_path}/clip 5.mp4" and "clip 5.mp4" in finding.summary
+
+
+SHORT_STAGES = """
+import collections, json, mmap, time, numpy, torch
+spent = collections.Counter()
+def view(memory):
+    values = numpy.frombuffer(memory, numpy.uint8)
+    deadline = time.perf_counter() + 0.0002
+    while time.perf_counter() < deadline:
+        pass
+    return len(values)
+def parse():
+    with mmap.mmap(-1, 64) as memory:  # closing it raises if a frame that is held keeps the view alive
+        return view(memory)
+def wait():
+    time.sleep(0.0001)
+class Rows:
+    def __getitem__(self, index):
+        for stage in (parse, parse, parse, wait):
+            began = time.perf_counter()
+            stage()
+            spent[stage.__name__] += time.perf_counter() - began
+        return spent["parse"] / spent.total()
+ends = time.monotonic() + 12
+for share in torch.utils.data.DataLoader(Rows(), 200, sampler=range(10**7), num_workers=1, collate_fn=list):
+    if time.monotonic() > ends:
+        break
+print(share[-1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_short_python_stage_in_a_worker_gets_its_share_and_its_variables_their_lifetimes():
+    timed = float(python(SHORT_STAGES).stdout)
+    stages = dltop_json("report")["ranks"][0]["loaders"][0]["run"]["fetch_stages"]
+    assert {stage["name"]: stage["share"] for stage in stages}["parse"] == pytest.approx(timed, abs=0.2)
