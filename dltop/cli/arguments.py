@@ -34,14 +34,18 @@ def _patience(parser: ArgumentParser) -> None:
 
 
 def _job(parser: ArgumentParser, remote: bool = True, file: bool = False) -> None:
-    parser.add_argument("-p", "--pid", type=values.pid, help="a launcher, rank or worker; default: your only job")
+    _target(parser, "a launcher, rank or worker; default: your only job", remote)
     _patience(parser)
-    parser.add_argument("--in-slurm-job", help=argparse.SUPPRESS)
-    parser.set_defaults(host=None, slurm=None, file=None)
     if file:
         parser.add_argument(
             "file", nargs="?", type=os.path.expanduser, metavar="FILE", help="a run file, or a folder of them"
         )
+
+
+def _target(parser: ArgumentParser, which: str, remote: bool = True) -> None:
+    parser.add_argument("-p", "--pid", type=values.pid, help=which)
+    parser.add_argument("--in-slurm-job", help=argparse.SUPPRESS)
+    parser.set_defaults(host=None, slurm=None, file=None)
     if remote:
         where = parser.add_mutually_exclusive_group()
         where.add_argument(
@@ -116,6 +120,14 @@ def _run(parser: ArgumentParser) -> None:
     _alerts(parser)
     _patience(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="[--] COMMAND...")
+
+
+def _hook(parser: ArgumentParser) -> None:
+    _target(parser, "a launcher, rank or worker")
+    parser.add_argument(
+        "--wait", type=values.seconds, default=8.0, metavar="S", help="for a rank to take the hook, at most (8 s)"
+    )
+    parser.add_argument("--for-viewer", action="store_true", help=argparse.SUPPRESS)  # from `--host`
 
 
 def _dump(parser: ArgumentParser) -> None:
@@ -226,6 +238,7 @@ def _compare(parser: ArgumentParser) -> None:
 
 COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str, str]] = {
     "run": (_run, "launch.run", "start a command with the hook in every Python under it"),
+    "hook": (_hook, "hooking.hook", "give the hook to a job that is already running"),
     "guard": (_guard, "guard.guard", "watch until the job ends, and raise the alarm when it hangs or crashes"),
     "dump": (_dump, "watching.dump", "print the stacks of a job's processes"),
     "report": (_report, "reporting.report", "tell how a run ended and what went wrong in it; default: your latest"),

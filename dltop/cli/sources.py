@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from dltop.cli import console
 from dltop.collect.job import LiveJob, open_job
@@ -17,23 +18,28 @@ from dltop.snapshot import units
 from dltop.snapshot.schema import HUNG_AFTER_S, Snapshot
 from dltop.view.lines import printable
 
+if TYPE_CHECKING:
+    from dltop.feed.transports import Transport
+
 
 def patience(options: Namespace) -> Patience:
     return Patience(options.stall_after, HUNG_AFTER_S if options.hung_after is None else options.hung_after)
 
 
+def hosts(options: Namespace) -> list[Transport]:
+    from dltop.feed import transports
+
+    if options.slurm:
+        return transports.over_slurm(options.slurm, options.remote_dltop)
+    return transports.over_ssh([(host, pid or options.pid) for host, pid in options.host], options.remote_dltop)
+
+
 def running_job(options: Namespace, summaries: bool = False) -> Feed:
     if options.host or options.slurm:
-        from dltop.feed import remote, transports
+        from dltop.feed import remote
 
-        if options.slurm:
-            links = transports.over_slurm(options.slurm, options.remote_dltop)
-        else:
-            links = transports.over_ssh(
-                [(host, pid or options.pid) for host, pid in options.host], options.remote_dltop
-            )
-        return remote.RemoteFeed(links, patience(options), summaries)
-    return LocalFeed(LiveJob(options.pid or _choose(options)), patience(options))
+        return remote.RemoteFeed(hosts(options), patience(options), summaries)
+    return LocalFeed(LiveJob(options.pid or choose(options)), patience(options))
 
 
 def any_run(options: Namespace, prefer_running: bool = False) -> LocalFeed:
@@ -47,11 +53,11 @@ def any_run(options: Namespace, prefer_running: bool = False) -> LocalFeed:
         with files.opened(options.file) as saved:
             return LocalFeed(open_job(files.job_in(saved)), patience(options))
     elif prefer_running and not pid and (options.in_slurm_job or discovery.own_jobs()):
-        pid = _choose(options)
+        pid = choose(options)
     return LocalFeed(open_job(left_behind.latest(pid)), patience(options))
 
 
-def _choose(options: Namespace) -> int:
+def choose(options: Namespace) -> int:
     jobs = discovery.own_jobs(options.in_slurm_job)
     if not jobs:
         raise DltopError("none of your processes is using a DataLoader: name one with --pid, or see `dltop report`")

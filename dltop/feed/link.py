@@ -85,10 +85,10 @@ class _Call:
         return OTHER_VERSION if VERSION_FLAG in said else said.strip().removeprefix("dltop: ")
 
 
-def ask(transport: Transport, kind: type[T], arguments: Sequence[str]) -> T:
+def ask(transport: Transport, kind: type[T], arguments: Sequence[str], within_s: float = COMMAND_TIMEOUT_S) -> T:
     with tempfile.TemporaryFile() as errors:
         call = _Call(transport, arguments, errors)
-        timeout = threading.Timer(COMMAND_TIMEOUT_S, call.end)
+        timeout = threading.Timer(within_s, call.end)
         timeout.daemon = True
         timeout.start()
         with call.child as child:
@@ -98,8 +98,8 @@ def ask(transport: Transport, kind: type[T], arguments: Sequence[str]) -> T:
         timeout.cancel()
         if answers:
             return answers[0]
-        if time.monotonic() - call.began >= COMMAND_TIMEOUT_S:
-            raise DltopError(f"{transport.host} did not answer within {COMMAND_TIMEOUT_S} s")
+        if time.monotonic() - call.began >= within_s:
+            raise DltopError(f"{transport.host} did not answer within {within_s:g} s")
         raise DltopError(f"{transport.host}: {call.problem() or 'no answer'}")
 
 

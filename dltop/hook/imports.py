@@ -73,8 +73,12 @@ def _patch(module: ModuleType) -> None:
         containment.stand_down(error)
 
 
+def is_installed() -> bool:
+    return any(isinstance(finder, _Finder) for finder in sys.meta_path)
+
+
 def install() -> None:
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if is_installed():
         return
     sys.meta_path.insert(0, _Finder(set(ADAPTERS)))
     for name in ADAPTERS:

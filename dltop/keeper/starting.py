@@ -7,7 +7,8 @@ import os
 import posix  # where `os` has been patched, as by gevent, its calls wait on the job's event loop
 import signal
 import sys
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 from dltop.debug_log import log
 from dltop.keeper import address
@@ -16,6 +17,7 @@ from dltop.probes import procfs
 SCRIPT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "hook", "boot", "dltop_keeper.py")
 PASSED_ON = ("DLTOP_LOG", "PYTHONHOME", "LD_LIBRARY_PATH")
 PR_GET_CHILD_SUBREAPER = 37
+SIGACTION_WORDS = 64  # more than the structure has. It begins with the handler
 CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
 # A copy of a process keeps alive each page that the original frees later.
 LARGEST_COPIED_BYTES = 1 << 30
@@ -31,11 +33,27 @@ def start() -> None:
             if adopts_orphans() and _can_be_copied():
                 _start_below_a_copy(listener.fileno())
                 return
-            shell = spawn(listener.fileno(), os.getpid(), detached=True)
-        with suppress(ChildProcessError):  # the job ignores SIGCHLD
-            posix.waitpid(shell, 0)
+            with _unheard(), suppress(ChildProcessError):  # the job ignores SIGCHLD
+                posix.waitpid(spawn(listener.fileno(), os.getpid(), detached=True), 0)
     except OSError as error:  # at a limit of processes or descriptors
         log(f"no keeper: {error}")
+
+
+@contextmanager
+def _unheard() -> Iterator[None]:
+    """Keeps a child's end from the job's handler for SIGCHLD. `signal.signal` could not put a native one back."""
+    sigaction, action = ctypes.CDLL(None).sigaction, (ctypes.c_size_t * SIGACTION_WORDS)()
+    if sigaction(signal.SIGCHLD, None, action) or action[0] in (signal.SIG_DFL, signal.SIG_IGN):
+        yield
+        return
+    try:
+        sigaction(signal.SIGCHLD, type(action)(), None)
+        yield
+    finally:
+        sigaction(signal.SIGCHLD, action, None)
+        with suppress(ChildProcessError):
+            if posix.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):  # one of its own has ended meanwhile
+                os.kill(os.getpid(), signal.SIGCHLD)
 
 
 def spawn(listener: int, served: int, detached: bool = False) -> int:

@@ -57,7 +57,9 @@ def heading(snapshot: Snapshot, rank: Rank | None, loader: Loader | None, mode: 
         loader = loaders.leading(shown) if shown else None
     else:
         facts.insert(1, (f"  pid {rank.pid}", 4))
-        facts += [(f"  rank {rank.rank}", 10)] * (rank.world_size > 1) + [("  no hook", 10)] * (not rank.hooked)
+        facts += [(f"  rank {rank.rank}", 10)] * (rank.world_size > 1)
+    if unhooked := [each for each in ([rank] if rank else snapshot.ranks) if not each.hooked]:
+        facts += [("  no hook", 10)] + [(", `dltop hook` adds it", 6)] * any(each.running for each in unhooked)
     if loader and not loader.estimated:
         facts += _about_loader(rank, loader, not snapshot.ended and snapshot.state not in STOPPED)
     return [

@@ -117,7 +117,7 @@ class Tree:
         if members:
             members = _with_late_ranks(members, found)
         else:
-            members = [self._member(stat, runs.get(stat.pid), []) for stat in self._likely_trainers(plain)]
+            members = [self._member(stat, runs.get(stat.pid), []) for stat in self.likely_trainers(plain)]
         # Under Lightning, rank 0 is the parent of the other ranks. They are not its helpers.
         theirs = {m.stat.pid: {stat.pid for stat in self.family(m.stat.pid)} for m in members}
         for place, member in enumerate(members):
@@ -138,7 +138,7 @@ class Tree:
                 workers[trainers[parent.pid]].append(stat)
         return workers
 
-    def _likely_trainers(self, family: list[Stat]) -> list[Stat]:
+    def likely_trainers(self, family: list[Stat]) -> list[Stat]:
         """With no run file and no workers to go by: the ranks, or else the topmost Python with torch."""
         pythons = [stat for stat in family if self._is_own_python(stat)]
         ranks: dict[int, Stat] = {}

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from dltop.debug_log import log
@@ -47,7 +48,7 @@ class Run:
         self._record_exit_status()
         if threading.get_native_id() == os.getpid():
             self.file.header.words[HEADER.holds_life] = life.hold(self.file.header.spans["life"])
-        # Now, while the process is small, has one thread, and has set no handler for the SIGCHLD that a start causes.
+        # Now, while the process is most likely small, and has one thread.
         self._keeping.begin()
         self._rounds.start()
         self.switch.suspended_ns = self._rounds.switch.suspended_ns
@@ -64,7 +65,8 @@ class Run:
     def confirm(self) -> None:
         if self.file.header.words[HEADER.provisional]:
             about = identity.with_rank(identity.describe_process(), self._joining)
-            self._set_about(about._replace(refusal=self.file.refusal, replicas=self.about.replicas))
+            earlier = self.about
+            self._set_about(about._replace(refusal=self.file.refusal, replicas=earlier.replicas, age_s=earlier.age_s))
             self.file.header.words[HEADER.provisional] = False
             self._keeping.begin()
             self.file.header.words[HEADER.history_at] = self.file.add_lane(HISTORY_LANE)
@@ -137,6 +139,7 @@ _run: Run | None = None
 # A forked child keeps its parent's run for ever: freeing that run's CUDA events would call CUDA in the child.
 _inherited: list[Run] = []
 in_worker = False
+when_begun: list[Callable[[], object]] = []
 
 
 def current(confirm: bool = True) -> Run | None:
@@ -147,6 +150,8 @@ def current(confirm: bool = True) -> Run | None:
     with lock:
         if _run is None:
             _run = Run()
+            while when_begun:
+                when_begun.pop()()
         if confirm:
             _run.confirm()
     return _run

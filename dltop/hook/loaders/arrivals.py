@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from time import monotonic_ns, thread_time_ns
+from types import SimpleNamespace
+from typing import cast
 
 from dltop.hook.core import containment
 from dltop.hook.core.containment import contained
@@ -68,6 +72,18 @@ class PinQueue(StandIn):
         if arrivals := _arrivals(self._dltop_results):
             arrivals.pinned(item)
         self._dltop_target.put(item, *args, **kwargs)
+
+
+def own_methods(queue: Queue) -> Queue:
+    """For a queue that is in use, and so gets its stand-ins as attributes. They must not keep it alive."""
+    kind, weak = type(queue), weakref.proxy(queue)
+    return cast(Queue, SimpleNamespace(get=partial(kind.get, weak), put=partial(kind.put, weak)))
+
+
+def follow_pin_thread(results: Queue, pinned: Queue) -> None:
+    """One that was started before the hook."""
+    vars(results)["get"] = PinQueue(own_methods(results), weakref.proxy(results)).get
+    vars(pinned)["put"] = PinQueue(own_methods(pinned), results).put
 
 
 def _arrivals(results: Queue) -> Arrivals | None:

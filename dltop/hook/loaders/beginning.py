@@ -15,6 +15,8 @@ HELPER_MARKS = ("--multiprocessing-fork", "multiprocessing.forkserver", "/_induc
 
 
 class Beginning:
+    is_late = False  # the job was already running, so torch's import is long past
+
     @property
     def switch(self) -> containment.Switch:
         return containment.process
@@ -23,8 +25,12 @@ class Beginning:
     def torch_imported(self) -> None:
         process = sys.modules.get("multiprocessing.process")
         helper = any(mark in word for word in sys.orig_argv for mark in HELPER_MARKS)
-        if not helper and not (process and process.parent_process()):
-            run.current(confirm=False)
+        if not helper and not (process and process.parent_process()) and not self.is_late:
+            self.now()
+
+    @contained
+    def now(self) -> None:
+        run.current(confirm=False)
 
     @contained
     def joining(self, original: Method, args: tuple[object, ...], kwargs: dict[str, object]) -> None:

@@ -60,6 +60,9 @@ class PoolTap(LoopTap[PoolIterator]):
         for offset in self._offsets:
             self.run.file.store(offset, fresh)
         generators.note_threads()
+        return self.plain_ticket()
+
+    def plain_ticket(self) -> Ticket:
         return Ticket(self.run.file.address, self._offsets, self.epoch, self._in_flight, os.getpid())
 
     def prepare_epoch(self) -> None:

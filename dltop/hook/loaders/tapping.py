@@ -14,12 +14,14 @@ from dltop.hook.core.lineage import MAX_NAME, Origin, nothing
 from dltop.hook.core.loop_tap import LoopTap
 from dltop.hook.core.objects import attribute, name_of, number
 from dltop.hook.core.slots import Slot
-from dltop.hook.loaders import batching, samples, shards, sharing
+from dltop.hook.loaders import batching, running_pool, samples, shards, sharing
 from dltop.hook.loaders.births import births
 from dltop.hook.loaders.inline_tap import InlineTap
 from dltop.hook.loaders.pool_tap import PoolTap
 from dltop.hook.loaders.torch_private import ITERABLE_KIND
 from dltop.record.documents import Settings
+
+SAMPLERS = ("batch_sampler", "sampler")  # a loader gives one of these to its iterators
 
 
 @optional
@@ -70,10 +72,16 @@ def _survey(slot: Slot, iterator: object, drawn: int) -> None:
     settings = slot.settings._replace(shards=shards.count(attribute(iterator, "_dataset")))
     settings = batching.with_batching(settings, iterator, slot.owner()) or settings
     if settings.length and not settings.repeats:
-        # An iterator that was restored from a checkpoint, or begun before the hook, has only the rest to give.
+        # An iterator that was restored from a checkpoint has only the rest to give.
         earlier = max(0, (number(iterator, "_num_yielded") or 0) - drawn)
         settings = settings._replace(length=max(0, settings.length - earlier))
     slot.describe(settings)
+
+
+def _claim(current: run.Run, origin: Origin, settings: Settings, sampler: object) -> Slot | None:
+    if slot := current.slots.claim(origin, settings):
+        slot.usage.in_order = bool(batching.keeps_order(sampler))
+    return slot
 
 
 def _opened(kind: type[LoopTap[Any]], current: run.Run, slot: Slot | None) -> LoopTap[Any]:
@@ -88,6 +96,13 @@ def _opened(kind: type[LoopTap[Any]], current: run.Run, slot: Slot | None) -> Lo
 
 
 class Taps:
+    def __init__(self) -> None:
+        self.earlier_loaders: list[weakref.ref[object]] = []  # than the hook, in a job that was given it as it ran
+
+    def _loader_of(self, sampler: object) -> object:
+        loaders = (reference() for reference in self.earlier_loaders)
+        return next((x for x in loaders if any(attribute(x, name) is sampler for name in SAMPLERS)), None)
+
     @property
     def switch(self) -> containment.Switch:
         return containment.process
@@ -99,9 +114,7 @@ class Taps:
         with run.lock:
             if (current := run.current()) is None:
                 return None
-            if slot := current.slots.claim(origin, settings):
-                slot.usage.in_order = bool(batching.keeps_order(sampler))
-            return _opened(PoolTap if pooled else InlineTap, current, slot)
+            return _opened(PoolTap if pooled else InlineTap, current, _claim(current, origin, settings, sampler))
 
     @contained
     def for_running(self, iterator: Any) -> LoopTap[object] | None:
@@ -112,17 +125,22 @@ class Taps:
         kind: type[LoopTap[Any]] = (
             PoolTap if pooled else InlineTap if hasattr(iterator, "_dataset_fetcher") else LoopTap
         )
-        settings = _settings(iterator, "_")
         with run.lock:
             if (current := run.current()) is None:
                 return None
             slot, delivered = current.slots.take_back(iterator) or (None, 0)
-            if slot is None:
-                sampler = attribute(iterator, "_index_sampler")
-                slot = current.slots.claim(_origin(iterator, None, settings, sampler), settings)
+            if is_new := slot is None:
+                sampler, delivered = attribute(iterator, "_index_sampler"), number(iterator, "_num_yielded") or 0
+                loader = self._loader_of(sampler)
+                settings = _settings(iterator, "_") if loader is None else _settings(loader, "")
+                slot = _claim(current, _origin(iterator, loader, settings, sampler), settings, sampler)
             tap = _opened(kind, current, slot)
         tap.go_on_from(delivered)
         tap.opened(iterator)
+        if is_new and type(tap) is PoolTap:
+            running_pool.reach(tap, iterator, delivered)
+        elif is_new and type(tap) is InlineTap:
+            tap.fetch.ordinal = delivered * (tap.slot.settings.batch_size or 1)
         return tap
 
 

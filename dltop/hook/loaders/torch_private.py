@@ -13,6 +13,7 @@ from typing import Protocol
 ITERABLE_KIND = 1  # a value of `_dataset_kind`
 RESUME_MESSAGE, ERROR_RESULT = "_ResumeIteration", "ExceptionWrapper"  # the names of two classes
 WORKER_LOOP_ARGUMENTS = ("index_queue", "data_queue", "collate_fn", "worker_id")
+WORKER_LOOP_FETCHER = "fetcher"  # a variable
 
 
 class Fetcher(Protocol):
@@ -54,3 +55,9 @@ class PoolIterator(Protocol):
     _send_idx: int  # the next task to be given to a worker
     _rcvd_idx: int  # the next task to be yielded
     _task_info: dict[int, tuple[int, ...]]  # each begins with the task's worker
+    # Only for workers that were started before the hook:
+    _index_queues: Sequence[Queue]
+    _data_queue: Queue
+    _workers_status: Sequence[bool]
+    _persistent_workers: bool
+    _timeout: float

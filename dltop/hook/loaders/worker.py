@@ -58,23 +58,26 @@ class WorkerTap(FetchTap):
         self._last_tick = self._vitals_at = self._footprint_at = monotonic_ns()
         self._unsent: deque[tuple[int, int, int]] = deque()  # the epoch, task and time of each batch put
         self._feeder_free_at = self._pickled_at = self._took_at = 0
-        self._delay_base = 0
+        self._delay_base: int | None = None  # until it is ready for its first task
         self._ident = thread_ident()
         # The viewer decodes every worker's counts, so the more workers there are, the less often each saves them.
         self._sampler = FetchSampler(region, max(SAVE_EVERY_NS, len(ticket.offsets) * watchdog.SECOND // 2))
         self.open_epoch(ticket.epoch, ticket.parent if len(ticket.offsets) > 1 else None)
         self.words[FETCH.thread_id] = threading.get_native_id()
 
+    def start_watchdog(self) -> None:
+        watchdog.start(self.switch, TICK_S, self.tick, self.sample)
+
     @contained
     def awaiting_task(self) -> None:
         words = self.words
         if words[FETCH.state] & PHASE_MASK != IDLE:
             now = monotonic_ns()
-            if not words[FETCH.ready_at]:
+            if self._delay_base is None:
                 # Add to the delay that earlier epochs' workers left in this lane, without this one's start-up.
                 self._delay_base = words[FETCH.thread_delay_ns] - watchdog.run_queue_delay_ns(words[FETCH.thread_id])
-                words[FETCH.ready_at] = now
-                words[FETCH.startup_cpu_ns] = process_time_ns()
+                if words[FETCH.spawned_at]:  # its start was seen
+                    words[FETCH.ready_at], words[FETCH.startup_cpu_ns] = now, process_time_ns()
                 self.begin_counting_cpu()
             words[FETCH.state] = now << PHASE_BITS | IDLE
 
@@ -163,7 +166,7 @@ class WorkerTap(FetchTap):
     def _save_vitals(self, now: int) -> None:
         words = self.words
         self._vitals_at = now
-        if words[FETCH.ready_at]:
+        if self._delay_base is not None:
             words[FETCH.thread_delay_ns] = self._delay_base + watchdog.run_queue_delay_ns(words[FETCH.thread_id])
             words[FETCH.busy_at_delay_ns] = words[FETCH.busy_ns] + (now - self.began if self.began > self.done else 0)
         words[FETCH.rss], anonymous = watchdog.memory()
@@ -191,7 +194,7 @@ class _Tapped(StandIn):
         self._dltop_tap = tap
 
 
-class _Tasks(_Tapped):
+class Tasks(_Tapped):
     _dltop_target: Queue
 
     def get(self, *args: object, **kwargs: object) -> object:
@@ -253,7 +256,7 @@ class Entry:
         results._on_queue_feeder_error = on_feeder_error
         results._wlock = _PipeLock(results._wlock, tap)
         named["data_queue"] = _Results(results, tap)
-        named["index_queue"] = _Tasks(named["index_queue"], tap)
+        named["index_queue"] = Tasks(named["index_queue"], tap)
         named["collate_fn"] = TimedCollate(named["collate_fn"], tap)
-        watchdog.start(self.switch, TICK_S, tap.tick, tap.sample)
+        tap.start_watchdog()
         return call

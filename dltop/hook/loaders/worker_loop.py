@@ -13,6 +13,7 @@ from dltop import __version__
 from dltop.hook.core import containment
 from dltop.hook.launch import BOOT_FOLDER
 from dltop.hook.loaders import wrappers
+from dltop.hook.loaders.pickled_call import Call
 from dltop.hook.loaders.torch_private import WORKER_LOOP_ARGUMENTS
 from dltop.hook.loaders.worker import Entry, Ticket, starting
 from dltop.record.writer import PREAMBLE, Address
@@ -75,17 +76,7 @@ class WorkerLoop:
             "module": __name__,
         }
         # Items are unpickled in order, so the code has run by the time that its names are asked for the loop.
-        return operator.getitem, (_Call(operator.getitem, (_Call(exec, _IN_THE_WORKER, names), names), 1), "loop")
-
-
-class _Call:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._recipe = function, args
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._recipe
+        return operator.getitem, (Call(operator.getitem, (Call(exec, _IN_THE_WORKER, names), names), 1), "loop")
 
 
 def _share(descriptor: int) -> object:

@@ -1,0 +1,156 @@
+"""What a running job executes for `dltop hook`. It is run by path, on the main thread, between any two instructions.
+
+So it imports nothing and changes nothing until it has seen that this is a good moment. Otherwise it asks to be called
+later. Whatever it raises has it run once more, under the name `FAILURE`.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, ModuleType
+
+REQUEST, FAILURE = "dltop request", "dltop failure"
+IMPORTING = "it was importing modules"
+LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+
+
+def address(pid_space: str, pid: int) -> str:
+    return f"\0dltop hook {pid_space} {pid}"
+
+
+def _serve() -> None:
+    sockets = sys.modules["_socket"]
+    asker = sockets.socket(sockets.AF_UNIX, sockets.SOCK_SEQPACKET)
+    try:
+        asker.setblocking(False)
+        if asker.connect_ex(address(os.readlink("/proc/self/ns/pid"), os.getpid())):
+            return  # the request has lapsed, or was made of this process's parent
+        try:
+            answer = _take_hook()
+        except BaseException as error:
+            answer = f"refused it was cut short by {type(error).__name__}"
+            raise
+        finally:
+            try:  # noqa: SIM105
+                asker.send(answer.encode(), sockets.MSG_NOSIGNAL)
+            except ConnectionError:
+                pass
+    finally:
+        asker.close()
+
+
+def _take_hook() -> str:
+    if obstacle := _obstacle() or _iterated():
+        return f"later {obstacle}"
+    if getattr(sys.modules["torch.utils.data._utils.worker"], "_worker_info", None):
+        return f"refused it is a DataLoader's worker: name its training process, PID {os.getppid()}"
+    theirs = getattr(sys.modules.get("dltop"), "__file__", None)
+    if theirs and not os.path.exists(os.path.join(os.path.dirname(theirs), "hook", "late.py")):
+        return "refused it has imported an older dltop"
+    late = _load("dltop.hook.late")
+    if obstacle := _obstacle():  # its other threads have gone on meanwhile
+        return f"later {obstacle}"
+    return str(late.install(any((module, "__next__") in stack for stack in _stacks() for module in LOADERS)))
+
+
+def _load(name: str) -> "ModuleType":
+    """Another thread's fork waits for this, since a child would find the locks of half-imported modules taken."""
+    if name not in sys.modules:
+        importing = sys.modules["_thread"].RLock()
+
+        def await_imports() -> None:
+            with importing:
+                pass
+
+        os.register_at_fork(before=await_imports)
+        path = os.path.join(os.path.dirname(__file__), "dltop_loader.py")
+        with importing, open(path, "rb") as loader:
+            exec(loader.read(), {"__file__": path})
+            __import__(name)
+    return sys.modules[name]
+
+
+def _stacks() -> list[list[tuple[str, str]]]:
+    """The modules and functions of each thread, innermost first, without this file's. This thread comes first."""
+    gc, own = sys.modules["gc"], sys.modules["_thread"].get_ident()
+    collects = gc.isenabled()
+    gc.disable()  # a collection inside the next call can deadlock
+    try:
+        others = [frame for ident, frame in sys._current_frames().items() if ident != own]
+    finally:
+        if collects:
+            gc.enable()
+    return [_calls(frame) for frame in (sys._getframe(), *others)]
+
+
+def _calls(frame: "FrameType | None") -> list[tuple[str, str]]:
+    calls = []
+    while frame:
+        module = dict.get(frame.f_globals, "__name__")
+        if type(module) is str and frame.f_code.co_filename != "<string>":
+            calls.append((module, frame.f_code.co_name))
+        frame = frame.f_back
+    return calls
+
+
+def _obstacle() -> str | None:
+    if "torch.utils.data" not in sys.modules or "gc" not in sys.modules:
+        return IMPORTING
+    if sys.modules["threading"]._SHUTTING_DOWN:
+        return "it is exiting"
+    stacks = _stacks()
+    if any(map(_is_importing, stacks)):
+        return IMPORTING
+    # A worker that has been given torch's loop can no longer pickle it, once the hook's has taken that name.
+    if any((module, "__init__") in stack for stack in stacks for module in LOADERS):
+        return "it was starting a loader's workers"
+    if any(module.startswith("torch._dynamo") for module, _ in stacks[0]):  # that would compile the hook
+        return "it was inside torch.compile"
+    return None
+
+
+def _is_importing(stack: list[tuple[str, str]]) -> bool:
+    """A module of the job's own does not count while it runs, since it may hold the whole training loop."""
+    is_in_module = False
+    for module, function in stack:
+        package = module.partition(".")[0]
+        if function == "<module>":
+            is_in_module = True
+            if package in sys.stdlib_module_names or package in ("torch", "torchdata", "dltop"):
+                return True
+        elif package in ("importlib", "_frozen_importlib", "_frozen_importlib_external") and not is_in_module:
+            return True
+    return False
+
+
+def _iterated() -> str | None:
+    """The hook adds to these two dicts, which would raise an error in a loop over either."""
+    step_hooks = getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_post_hooks", {})
+    holders = sys.modules["gc"].get_referrers(sys.modules, step_hooks)
+    iterators = tuple(type(iter(view)) for each in ({}, step_hooks) for view in (each, each.values(), each.items()))
+    in_loop = any(type(holder) in iterators for holder in holders)
+    return "it was going through its modules, or its optimizers' hooks" if in_loop else None
+
+
+def _hand_on(error: BaseException) -> None:
+    """What a signal's handler has raised, such as KeyboardInterrupt, is the job's. A second pending call raises it."""
+    trace = error.__traceback__
+    if isinstance(error, Exception) and not _load("dltop.hook.core.containment").raised_by_signal_handler(trace):
+        return
+    ctypes, errors = sys.modules["ctypes"], [error.with_traceback(None)]
+
+    class Raiser:
+        def __bool__(self) -> bool:
+            raise errors.pop()
+
+    raiser = ctypes.py_object(Raiser())
+    ctypes.pythonapi["Py_IncRef"](raiser)
+    ctypes.pythonapi["Py_AddPendingCall"](ctypes.pythonapi["PyObject_IsTrue"], raiser)
+
+
+if __name__ == REQUEST and "_socket" in sys.modules:
+    _serve()
+elif __name__ == FAILURE:
+    _hand_on(sys.exc_info()[1] or Exception())

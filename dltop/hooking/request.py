@@ -1,0 +1,157 @@
+"""Asks each rank of a job to take the hook, until it does or the time is up.
+
+A rank acts only if it can connect to the socket of this request. So a request lapses with the process that made it,
+however that ends, and the copy that a forked child inherits does nothing.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Literal, NamedTuple
+
+from dltop.collect.jobs import discovery, runs
+from dltop.errors import DltopError
+from dltop.hook.boot import dltop_late
+from dltop.hooking.cpython import Interpreter
+from dltop.probes import process, procfs, pyspy
+from dltop.record.reader import RunFileError
+
+SCRIPT = os.path.abspath(dltop_late.__file__)
+# This runs among the names of the job's `__main__`, so it binds none and relies on none.
+_RUN = """__import__('builtins').exec("with open(__file__, 'rb') as f: exec(f.read())", {!a})"""
+CODE = "try: {}\nexcept:\n try: {}\n except: pass\n".format(
+    *(_RUN.format({"__file__": SCRIPT, "__name__": name}) for name in (dltop_late.REQUEST, dltop_late.FAILURE))
+).encode()
+LOOK_EVERY_S, PAUSE_S, ANSWER_WITHIN_S = 0.2, 0.02, 60.0
+PAUSE_FACTOR = 4  # a rank that puts the request off spends at most a fifth of its time on doing so
+IN_NATIVE_CALL = "its main thread stayed in one native call, such as a sleep, a lock or a collective"
+
+
+class Outcome(NamedTuple):
+    pid: int
+    state: Literal["hooked", "already", "refused"]
+    problem: str = ""
+    rank: int | None = None  # once it records
+    world_size: int = 1
+    host: str = ""
+
+
+class Outcomes(NamedTuple):
+    schema: int
+    ranks: tuple[Outcome, ...] = ()
+
+
+def hook(pids: list[int], wait_s: float) -> list[Outcome]:
+    given_up = threading.Event()
+    with ThreadPoolExecutor(len(pids)) as pool:
+        try:
+            return list(pool.map(lambda pid: _Request(pid, wait_s, given_up).outcome(), pids))
+        finally:
+            given_up.set()
+
+
+class _Request:
+    def __init__(self, pid: int, wait_s: float, given_up: threading.Event) -> None:
+        self._pid, self._wait_s, self._given_up = pid, wait_s, given_up
+        self._until = time.monotonic() + wait_s
+
+    def outcome(self) -> Outcome:
+        pid = self._pid
+        try:
+            is_new = not discovery.run_file_of(pid) and self._deliver()
+        except PermissionError:
+            return Outcome(pid, "refused", f"this takes the right to ptrace it. {pyspy.permission_advice()}")
+        except (FileNotFoundError, ProcessLookupError):
+            return Outcome(pid, "refused", "it has ended")
+        except (DltopError, OSError, ValueError) as error:
+            return Outcome(pid, "refused", str(error))
+        outcome = Outcome(pid, "hooked" if is_new else "already")
+        while True:
+            with suppress(RunFileError):
+                if (path := discovery.run_file_of(pid)) and (about := runs.read(path).about).python:
+                    return outcome._replace(rank=about.rank, world_size=about.world_size)
+            if not is_new or not procfs.link(f"/proc/{pid}/exe") or not self._goes_on(PAUSE_S):
+                return outcome
+
+    def _goes_on(self, pause_s: float) -> bool:
+        left_s = self._until - time.monotonic()
+        return left_s > 0 and not self._given_up.wait(min(pause_s, left_s))
+
+    def _deliver(self) -> bool:
+        """Returns whether it was without the hook."""
+        with (
+            closing(Interpreter(self._pid)) as python,
+            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+        ):
+            self._check_reach()
+            while not process.has_torch(self._pid):
+                self._wait_or_lapse(LOOK_EVERY_S, "it has not imported torch")
+            self._listen(listener)
+            word, reason, silent = "", IN_NATIVE_CALL, -1
+            while word not in ("hooked", "already"):
+                in_time = self._goes_on(0)
+                if in_time:
+                    silent += python.post(CODE)
+                else:  # from here on it cannot connect, but it may just have
+                    listener.shutdown(socket.SHUT_RD)
+                word, _, said = self._answer(listener).partition(" ")
+                if word == "refused":
+                    raise DltopError(said)
+                if word == "later":
+                    reason, silent = said, -1
+                if not in_time and word in ("", "later"):
+                    raise self._lapsed(f"it could not answer; see that it may read {SCRIPT}" if silent > 0 else reason)
+            return word == "hooked"
+
+    def _check_reach(self) -> None:
+        same_network = procfs.link(f"/proc/{self._pid}/ns/net") == procfs.link("/proc/self/ns/net")
+        if not same_network or not os.path.exists(f"/proc/{self._pid}/root{SCRIPT}"):
+            raise DltopError("it is in a container that cannot reach this dltop: run dltop inside that")
+
+    def _listen(self, listener: socket.socket) -> None:
+        name = dltop_late.address(procfs.link(f"/proc/{self._pid}/ns/pid"), procfs.own_view_of(self._pid))
+        while True:
+            try:
+                listener.bind(name)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                self._wait_or_lapse(LOOK_EVERY_S, "another `dltop hook` is at work on it")
+            else:
+                listener.listen()
+                listener.settimeout(LOOK_EVERY_S)
+                return
+
+    def _answer(self, listener: socket.socket) -> str:
+        try:
+            connection = listener.accept()[0]
+        except OSError:  # nobody has connected
+            return ""
+        with connection:
+            if struct.unpack("i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))[0] != self._pid:
+                return ""
+            began = time.monotonic()
+            connection.settimeout(LOOK_EVERY_S)
+            while time.monotonic() < began + ANSWER_WITHIN_S and not self._given_up.is_set():
+                with suppress(TimeoutError):
+                    answer = connection.recv(4096).decode(errors="replace") or "refused it has ended"
+                    if answer.startswith("later"):
+                        self._goes_on(max(PAUSE_S, PAUSE_FACTOR * (time.monotonic() - began)))
+                    return answer
+        return f"refused it began to take the hook, and had not finished after {ANSWER_WITHIN_S:g} s"
+
+    def _wait_or_lapse(self, pause_s: float, reason: str) -> None:
+        if not self._goes_on(pause_s):
+            raise self._lapsed(reason)
+
+    def _lapsed(self, reason: str) -> DltopError:
+        stat = procfs.stat(self._pid)
+        reason = "it has ended" if not stat or stat.ended else "it is stopped" if stat.state in "Tt" else reason
+        return DltopError(f"{reason}. The request has lapsed after {self._wait_s:g} s; --wait gives it longer")
