@@ -37,7 +37,7 @@ def hook(options: Namespace) -> int:
                 f"{_name(outcome)} did not take the hook: {outcome.problem}" if outcome.pid else outcome.problem
             )
     if len(outcomes) < (world_size := max(outcome.world_size for outcome in outcomes)):
-        console.say(f"that is {len(outcomes)} of the job's {world_size} ranks; --host or --slurm reaches other hosts")
+        console.say(f"that is {len(outcomes)} of the job's {world_size} ranks: name its launcher, or all its hosts")
     return int(len(taken) < len(outcomes))
 
 

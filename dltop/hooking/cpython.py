@@ -12,10 +12,11 @@ from __future__ import annotations
 import os
 import re
 import struct
+from itertools import chain
 from typing import NamedTuple
 
 from dltop.errors import DltopError
-from dltop.hooking.libraries import Library, loaded
+from dltop.hooking.libraries import loaded
 from dltop.probes import procfs
 
 
@@ -27,28 +28,33 @@ class Layout(NamedTuple):
     ready: int  # in the queue: a flag up to 3.12, and then a count
     ring: int  # in the queue
     breaker: int  # in the interpreter's state up to 3.12, and then in a thread's
+    evaluator: int  # in the interpreter's state; in 3.14, counted from its `sysdict`
     slots: int = 32
     slot_size: int = 16
 
 
 LAYOUTS = {
-    10: Layout(16, 32, 16, 80, 8, 16, 68),
-    11: Layout(24, 40, 40, 112, 8, 16, 100),
-    12: Layout(24, 40, 96, 2016, 16, 24, 368),
-    13: Layout(608, 632, 7376, 2560, 12, 24, 24, slots=300, slot_size=24),
-    14: Layout(784, 808, 7384, 2760, 12, 24, 24, slots=300, slot_size=24),
+    10: Layout(16, 32, 16, 80, 8, 16, 68, 1368),
+    11: Layout(24, 40, 40, 112, 8, 16, 100, 1424),
+    12: Layout(24, 40, 96, 2016, 16, 24, 368, 1744),
+    13: Layout(608, 632, 7376, 2560, 12, 24, 24, 8472, slots=300, slot_size=24),
+    14: Layout(784, 808, 7384, 2760, 12, 24, 24, 848, slots=300, slot_size=24),
 }
 FINAL_RELEASE = 0xF0
 UNTESTED_BUILDS = {"_Py_NegativeRefcount": "debug", "_Py_DecRefShared": "free-threaded"}  # by a symbol of theirs
 # From 3.13 on, a patch release may move the queue a little. It is known by the two limits that it holds.
 QUEUE_WITHIN, LIMITS_AT, LIMITS = 256, 16, struct.pack("<2i", 32, 0)
 MAIN_THREAD_AT, INTERPRETER_AT, MAIN_THREAD_WITHIN = 32, 16, 1 << 19
-REMOTE_DEBUGGING_OFFSET_AT = 728  # among the offsets that 3.14 publishes for debuggers
+SYSDICT_OFFSET_AT, REMOTE_DEBUGGING_OFFSET_AT = 104, 728  # among the offsets that 3.14 publishes for debuggers
 # A thread's breaker holds other requests too, and cannot be changed atomically. So it is set to look for calls, signals
 # and exceptions alike. What else was asked is asked again, whereas a stale request for the GIL would hang the thread.
 LOOK_AT_ALL = bytes([0b1110])
 # Python never unloads these.
 LASTING = re.compile(r"/lib(c|m|python3\.\d+)[.-][^/]*$|/lib-dynload/")
+
+
+class EvaluatorError(DltopError):
+    """Something else is given each new frame just now, as torch.compile is. It may raise where nothing can catch."""
 
 
 class Interpreter:
@@ -68,16 +74,15 @@ class Interpreter:
     def _identify(self) -> None:
         if (machine := os.uname().machine) != "x86_64":
             raise DltopError(f"this has been tested on x86_64 only, and the machine is {machine}")
-        files, program = loaded(self._pid), procfs.link(f"/proc/{self._pid}/exe")
-        paths = [path for path in (program, *(path for path in files if "/libpython3." in path)) if path in files]
-        if not any("/libc.so" in path or "/libc-2." in path for path in files):
-            raise DltopError("its Python does not use glibc, and no other has been tested")
-        for python in (Library(self._read, files[path]) for path in paths):
+        program = procfs.link(f"/proc/{self._pid}/exe")
+        # A program that has Python built in may load the library too, and leave that unused.
+        own = loaded(self._pid, self._read, program.__eq__)
+        for python in chain(own, loaded(self._pid, self._read, lambda path: "/libpython3." in path)):
             runtime, run = python.address_of("_PyRuntime"), python.address_of("PyRun_SimpleString")
             if runtime and run:
                 break
         else:
-            raise DltopError("its Python is not a CPython from 3.10 to 3.14, or hides its symbols")
+            raise DltopError("its Python is no CPython from 3.10 to 3.14 on glibc, or hides its symbols")
         stated = python.address_of("Py_Version")  # that came with 3.11, and the function with 3.10
         version = self._number(stated) if stated else 0x030A00F0 if python.address_of("PyIter_Send") else 0
         major, self._minor, _, level = version.to_bytes(4, "big")
@@ -90,6 +95,7 @@ class Interpreter:
             if python.address_of(symbol):
                 raise DltopError(f"its Python is a {build} build, which has not been tested")
         self._runtime, self._run, self._layout = runtime, run, LAYOUTS[self._minor]
+        self._own_evaluators = 0, python.address_of("_PyEval_EvalFrameDefault")
 
     def post(self, code: bytes) -> bool:
         """Returns whether it is a new call, and not one that still waits. `code` must never raise."""
@@ -102,9 +108,14 @@ class Interpreter:
         if ready > layout.slots or max(first, following) > last:
             raise self._unknown_layout()
         if following or first not in (0, last) or any(self._read(queue + layout.ring, last * layout.slot_size)):
-            raise DltopError("a library in it uses Python's pending calls too, and a write could collide with that")
+            raise DltopError(
+                "something else in it has used Python's pending calls, and a write could collide with that"
+            )
         if is_new := not (ready if self._minor >= 13 else first):
             self._write(room, text)
+            sysdict = self._number(self._runtime + SYSDICT_OFFSET_AT) if self._minor >= 14 else 0
+            if self._number(interpreter + sysdict + layout.evaluator) not in self._own_evaluators:
+                raise EvaluatorError("it was inside torch.compile, or a debugger")
             self._write(slot, struct.pack("<2Q", self._run, room).ljust(layout.slot_size, b"\0"))
             self._write(slot + layout.slot_size, struct.pack("<I", last))
         if is_new or self._minor < 13:
@@ -148,8 +159,8 @@ class Interpreter:
 
     def _room_for(self, text: bytes) -> int:
         """The text stays there for good, and no other is written over it, since a lapsed call may yet read it."""
-        for path, start in loaded(self._pid).items():
-            room = Library(self._read, start).spare[-len(text) :] if LASTING.search(path) else range(0)
+        for library in loaded(self._pid, self._read, LASTING.search):
+            room = library.spare[-len(text) :]
             if len(room) == len(text) and self._read(room[0], len(text)) in (text, bytes(len(text))):
                 return room[0]
         raise DltopError("its memory has no spare room for the request")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from dltop.probes.procfs import PAGE
 
@@ -15,12 +16,14 @@ DT_STRTAB, DT_SYMTAB, DT_GNU_HASH = 5, 6, 0x6FFFFEF5
 _SEGMENT, _SYMBOL = struct.Struct("<II8xQ16xQ8x"), struct.Struct("<I2xHQ8x")
 
 
-def loaded(pid: int) -> dict[str, int]:
-    """Where each file begins. Those that were loaded first come first."""
+def loaded(pid: int, read: Read, is_wanted: Callable[[str], object]) -> Iterator[Library]:
+    """Those whose paths are wanted, from the highest address down, which is the order of loading."""
     with open(f"/proc/{pid}/maps", "rb") as maps:
         rows = [os.fsdecode(line).rstrip("\n").split(maxsplit=5) for line in maps]
-    starts = (row for row in reversed(rows) if row[-1].startswith("/") and row[1].endswith("p") and not int(row[2], 16))
-    return {row[-1]: int(row[0].partition("-")[0], 16) for row in starts}
+    for span, _, offset, *_, path in reversed(rows):
+        if not int(offset, 16) and is_wanted(path):
+            with suppress(OSError, ValueError, struct.error):  # the file is only mapped there, as data
+                yield Library(read, int(span.partition("-")[0], 16))
 
 
 class Library:
@@ -38,11 +41,12 @@ class Library:
         self.spare = range(end, end + -end % PAGE if flags & PF_W else end)
         dynamic = (read(self._base + address, size) for kind, _, address, size in segments if kind == PT_DYNAMIC)
         self._tables = dict(struct.iter_unpack("<qQ", next(dynamic, b"")))
+        # glibc makes the addresses of these tables absolute, once it has loaded the file.
+        if not all(start <= self._tables.get(table, 0) < end for table in (DT_STRTAB, DT_SYMTAB, DT_GNU_HASH)):
+            raise ValueError("glibc has not loaded it")
 
     def address_of(self, name: str) -> int | None:
-        """Of a symbol that it exports. glibc has made the addresses of the three tables absolute."""
-        if DT_GNU_HASH not in self._tables:
-            return None
+        """Of a symbol that it exports."""
         table, wanted, code = self._tables[DT_GNU_HASH], name.encode() + b"\0", 5381
         for byte in name.encode():
             code = (code * 33 + byte) % 2**32

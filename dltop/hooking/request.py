@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 from dltop.collect.jobs import discovery, runs
 from dltop.errors import DltopError
 from dltop.hook.boot import dltop_late
-from dltop.hooking.cpython import Interpreter
+from dltop.hooking.cpython import EvaluatorError, Interpreter
 from dltop.probes import process, procfs, pyspy
 from dltop.record.reader import RunFileError
 
@@ -29,7 +29,7 @@ _RUN = """__import__('builtins').exec("with open(__file__, 'rb') as f: exec(f.re
 CODE = "try: {}\nexcept:\n try: {}\n except: pass\n".format(
     *(_RUN.format({"__file__": SCRIPT, "__name__": name}) for name in (dltop_late.REQUEST, dltop_late.FAILURE))
 ).encode()
-LOOK_EVERY_S, PAUSE_S, ANSWER_WITHIN_S = 0.2, 0.02, 60.0
+LOOK_EVERY_S, PAUSE_S, GLANCE_S, ANSWER_WITHIN_S = 0.2, 0.02, 0.002, 60.0
 PAUSE_FACTOR = 4  # a rank that puts the request off spends at most a fifth of its time on doing so
 IN_NATIVE_CALL = "its main thread stayed in one native call, such as a sleep, a lock or a collective"
 
@@ -67,7 +67,8 @@ class _Request:
         try:
             is_new = not discovery.run_file_of(pid) and self._deliver()
         except PermissionError:
-            return Outcome(pid, "refused", f"this takes the right to ptrace it. {pyspy.permission_advice()}")
+            advice = pyspy.permission_advice().replace("dltop --pid", "dltop hook --pid")
+            return Outcome(pid, "refused", f"this takes the right to ptrace it. {advice}")
         except (FileNotFoundError, ProcessLookupError):
             return Outcome(pid, "refused", "it has ended")
         except (DltopError, OSError, ValueError) as error:
@@ -98,7 +99,12 @@ class _Request:
             while word not in ("hooked", "already"):
                 in_time = self._goes_on(0)
                 if in_time:
-                    silent += python.post(CODE)
+                    try:
+                        silent += python.post(CODE)
+                    except EvaluatorError as error:
+                        reason = str(error)
+                        self._goes_on(GLANCE_S)
+                        continue
                 else:  # from here on it cannot connect, but it may just have
                     listener.shutdown(socket.SHUT_RD)
                 word, _, said = self._answer(listener).partition(" ")
@@ -107,7 +113,7 @@ class _Request:
                 if word == "later":
                     reason, silent = said, -1
                 if not in_time and word in ("", "later"):
-                    raise self._lapsed(f"it could not answer; see that it may read {SCRIPT}" if silent > 0 else reason)
+                    raise self._lapsed(f"it is still starting, or cannot read {SCRIPT}" if silent > 0 else reason)
             return word == "hooked"
 
     def _check_reach(self) -> None:

@@ -106,7 +106,7 @@ def _obstacle() -> str | None:
     # A worker that has been given torch's loop can no longer pickle it, once the hook's has taken that name.
     if any((module, "__init__") in stack for stack in stacks for module in LOADERS):
         return "it was starting a loader's workers"
-    if any(module.startswith("torch._dynamo") for module, _ in stacks[0]):  # that would compile the hook
+    if any(module.startswith("torch._dynamo") for module, _ in stacks[0]):  # which patches much while it traces
         return "it was inside torch.compile"
     return None
 
@@ -150,7 +150,12 @@ def _hand_on(error: BaseException) -> None:
     ctypes.pythonapi["Py_AddPendingCall"](ctypes.pythonapi["PyObject_IsTrue"], raiser)
 
 
-if __name__ == REQUEST and "_socket" in sys.modules:
-    _serve()
-elif __name__ == FAILURE:
-    _hand_on(sys.exc_info()[1] or Exception())
+if __name__ in (REQUEST, FAILURE) and "_socket" in sys.modules:
+    # Inside a compiled function, torch would compile each function that is called here. It skips only these lines.
+    _dynamo = getattr(sys.modules.get("torch._C"), "_dynamo", None)
+    _set_compiler = getattr(getattr(_dynamo, "eval_frame", None), "set_eval_frame", id)
+    _compiler = _set_compiler(None)
+    try:
+        _serve() if __name__ == REQUEST else _hand_on(sys.exc_info()[1] or Exception())
+    finally:
+        _set_compiler(_compiler)

@@ -110,12 +110,13 @@ def test_a_request_waits_for_a_good_moment_and_lapses(puppet, runs, tmp_path):
     assert "one native call" in refusal("hook", "--pid", child.pid, "--wait", 0.3)
     child.do("")
 
-    (tmp_path / "colorsys.py").write_text("import __main__; __main__.say(''); __main__.line()")
+    (tmp_path / "tabnanny.py").write_text("import __main__; __main__.say(''); __main__.line()")
     starter = "type('', (), {'__iter__': lambda _: say('') or line() and iter([])})()"
     for expression, reason in {
-        f"sys.path.insert(0, {str(tmp_path)!r}), sys.modules.pop('colorsys', 0), __import__('colorsys')": "importing",
+        f"sys.path.insert(0, {str(tmp_path)!r}), __import__('tabnanny')": "importing",
         "[say('') or line() for name in sys.modules if name == 'sys']": "going through its modules",
         f"iter(DataLoader([], batch_sampler={starter}))": "starting a loader",
+        "__import__('torch._dynamo')._dynamo.run(lambda: say('') or line())()": "inside torch.compile",
     }.items():
         child.do(expression)
         put_off(reason)
@@ -141,7 +142,7 @@ def test_the_queue_is_written_only_while_nothing_else_has_used_it(spawn):
             child.line("RAN")
         python.post(b"told = True")
         child.line("USED")
-        with pytest.raises(DltopError, match="uses Python's pending calls too"):
+        with pytest.raises(DltopError, match="has used Python's pending calls"):
             python.post(b"print('RAN')")
 
 
