@@ -145,7 +145,7 @@ class Guard:
         self._note_hosts(snapshot)
         if not self._said_unhooked and any(x.estimated for rank in snapshot.ranks for x in rank.loaders):
             self._said_unhooked = True
-            self._log.say("the job has no hook, so a crash may look like any other end: start it with `dltop run`")
+            self._log.say("the job has no hook, so a crash may look like any other end: add it with `dltop hook`")
         events = self._alerts.see(snapshot, time.monotonic())
         for event in () if events else self._stalls.see(snapshot, time.monotonic()):
             if event.kind == "alert" and event.state == "stalled":

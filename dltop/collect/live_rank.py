@@ -36,10 +36,7 @@ PROFILE_ALONE = 0.1  # py-spy's samples are a loader's own if no other is waited
 ACTIVITY_KEPT_S = 15.0
 MAIN_LOOK_CLOSER_S = 4.0
 KEEPER_NOTES_WITHIN_S = 0.3
-NO_HOOK_NOTE = (
-    "No hook: `import dltop; dltop.instrument()` in the script would add queue fill, "
-    "latencies, GPU gaps, exact causes of slowness and a report after a crash."
-)
+NO_HOOK_NOTE = "No hook: `dltop hook --pid PID` adds exact figures to a running job."
 
 
 def _sampler_is_slow(loader: Loader) -> bool:

@@ -115,6 +115,7 @@ def in_brief(rank: Rank, with_steps: bool, with_lines: bool = False) -> Rank:
         brief = brief._replace(step=Step(step.ms, step.core_wait_ms, lines=lines, median_share=step.median_share))
     if with_steps:
         brief = brief._replace(command=rank.command, uptime_s=rank.uptime_s, run_ledger=rank.run_ledger)
+        brief = brief._replace(hooked_at=rank.hooked_at)
     if not paused:
         return brief
     thread = ("state", "phase", "for_s", "cpu_percent", "runnable_fraction", "quiet_s", "idle_s", "blocked_on", "frame")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 import weakref
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 import dltop
 from dltop.hook import checks, imports
 from dltop.hook.checks import replicas
-from dltop.hook.core import containment, run
+from dltop.hook.core import containment, identity, run
 from dltop.hook.loaders import adapters  # noqa: F401  (so that all is imported before anything is changed)
 from dltop.hook.loaders.beginning import beginning
 from dltop.hook.loaders.tapping import taps
@@ -32,7 +33,7 @@ def install(is_waiting: bool) -> str:
     taps.earlier_loaders = [weakref.ref(each) for each in found if issubclass(type(each), loader)]
     models = [weakref.ref(each) for each in found if issubclass(type(each), model) and checks.are_on()]
     run.when_begun += [partial(_note_replicas, each) for each in models]
-    beginning.is_late = True
+    beginning.is_late, identity.hooked_late = True, os.getpid()
     imports.install()
     if not is_waiting:
         beginning.now()

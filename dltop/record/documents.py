@@ -40,6 +40,7 @@ class About(NamedTuple):
     replicas: Replicas | None = None
     pid_space: str = ""  # two containers may have the same PIDs
     own_start: int | None = None  # as in `ancestor_starts`
+    hooked_late: bool = False  # by `dltop hook`
 
 
 class Settings(NamedTuple):

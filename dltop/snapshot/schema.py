@@ -747,6 +747,7 @@ class Rank(NamedTuple):
     pace: Pace | None = None
     feeds_itself: bool = False  # it takes steps, and no loader gives it batches
     producers: tuple[Worker, ...] = ()  # the threads that the loop has waited for and, with no workers, its children
+    hooked_at: float | None = None  # seconds since 1970, if `dltop hook` began its record. Totals count from then
 
     @property
     def running(self) -> bool:

@@ -62,6 +62,8 @@ def heading(snapshot: Snapshot, rank: Rank | None, loader: Loader | None, mode: 
         facts += [("  no hook", 10)] + [(", `dltop hook` adds it", 6)] * any(each.running for each in unhooked)
     if loader and not loader.estimated:
         facts += _about_loader(rank, loader, not snapshot.ended and snapshot.state not in STOPPED)
+    if shown and shown.hooked_at:
+        facts.append((f"  hooked {units.moment(shown.hooked_at)}", 8))
     return [
         (" dltop", "bold"),
         (_fitting(facts, width - len(mode) - 8), ""),

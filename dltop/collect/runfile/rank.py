@@ -126,6 +126,7 @@ class RecordedRank:
             pace=pace.pace_of(rounds, totals, now, window_s),
             feeds_itself=profile.feeds_itself,
             producers=tuple(worker for worker, _ in self.feeders().values()),
+            hooked_at=header.started_wall / 1e9 if about.hooked_late else None,
         )
         return rank if recording else gpu.bounded(rank)
 
@@ -254,6 +255,8 @@ class RecordedRank:
         if 0 < (problem := self.reader.words.copy_errno) < 256:
             notes.append(f"No copy of this run could be kept in the home folder: {os.strerror(problem)}.")
         run = runs.of_reader(self.reader)
+        if self.about.hooked_late:
+            notes.append(f"Totals and epochs count from {units.moment(run.started_wall)}, when the job took the hook.")
         if run.is_open_ended and not run.runs_elsewhere:
             notes.append(
                 f"The job still ran when it was last copied, at {units.moment(run.last_wall)}. Then it was killed "

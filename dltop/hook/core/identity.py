@@ -12,6 +12,7 @@ from dltop.record.documents import About
 from dltop.record.ranks import place_from
 
 ANCESTORS_KEPT = 6
+hooked_late: int | None = None  # the PID that `dltop hook` reached, since a fork inherits this
 
 
 def _slurm_jobs() -> tuple[str, ...]:
@@ -40,6 +41,7 @@ def describe_process() -> About:
         python=sys.version.split()[0],
         torch=str(torch.__version__) if torch and hasattr(torch, "__version__") else None,
         dltop=dltop.__version__,
+        hooked_late=hooked_late == os.getpid(),
     )
 
 

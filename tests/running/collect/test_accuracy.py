@@ -50,4 +50,4 @@ def test_the_wait_share_is_estimated_without_the_hook(spawn):
     child.tell()
     assert chief(snapshot).wait_fraction == pytest.approx(json.loads(child.line("FIGURES"))["wait_fraction"], abs=0.17)
     assert chief(snapshot).estimated and "an estimated" in snapshot.findings[0].summary
-    assert chief(snapshot).batches is None and "dltop.instrument()" in snapshot.ranks[0].notes[0]
+    assert chief(snapshot).batches is None and "dltop hook" in snapshot.ranks[0].notes[0]

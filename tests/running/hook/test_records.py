@@ -58,8 +58,9 @@ list(running), list(built)
 """,
         hooked=False,
     )
-    assert (running["batches"], running["fetch_ms"]["p50"], running["queue"]["ready"]) == (9, None, None)
-    assert (running["settings"]["length"], built["settings"]["length"]) == (9, 6)
+    # Four batches were under way when the workers got the hook.
+    assert (running["batches"], sum(worker["batches"] for worker in running["workers"])) == (9, 5)
+    assert (running["settings"]["length"], built["settings"]["length"]) == (10, 6)
     assert (built["batches"], built["workers"][0]["batches"]) == (6, 6)
 
 

@@ -154,7 +154,10 @@ def test_batches_and_random_streams_stay_the_same(spawn, method):
     child.tell()
     output, errors = child.popen.communicate(timeout=150)
     assert (set(output.decode().split()), errors, child.popen.returncode) == ({"ROUND", before}, b"", 0)
-    assert dltop_json("report", "--pid", child.pid)["state"] == "finished"
+    report = dltop_json("report", "--pid", child.pid)
+    (rank,) = report["ranks"]
+    assert report["state"] == "finished" and rank["started_at"] < rank["hooked_at"] < report["time"]
+    assert rank["notes"][-1].startswith("Totals and epochs count from")
 
 
 def test_it_is_never_done_unasked():
