@@ -21,6 +21,7 @@ ADAPTERS = {
     "torch.optim.optimizer": "adapt_optimizer",
     "torch": "begin_recording",
     "torchdata.stateful_dataloader.stateful_dataloader": "adapt_torchdata",
+    "torchdata.nodes.loader": "adapt_nodes",
     "torch._dynamo.trace_rules": "hide_from_compiler",
 }
 

@@ -50,8 +50,8 @@ def other_threads_frames() -> dict[int, FrameType]:
 def codes_of(ident: int) -> Iterable[tuple[CodeType, int | None]]:
     """A thread's functions and lines, innermost first, for a caller that may lose the GIL at any moment.
 
-    A frame that is held keeps its variables alive after it has returned. So nothing is read until this is given to `list`.
-    That is one call into C, in which no other thread can run, and which leaves no frame behind.
+    A frame that is held keeps its variables alive after it has returned. So nothing is read until this is given to
+    `list`. That is one call into C, in which no other thread can run, and which leaves no frame behind.
     """
     if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
         return []

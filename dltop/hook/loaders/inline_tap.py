@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from time import monotonic_ns
 
@@ -44,6 +45,9 @@ class InlineTap(LoopTap[InlineIterator]):
         if fetch.began < self.asked_at:  # a subclass that fetches in its own way
             return self.delivered, UNKNOWN, UNKNOWN, UNKNOWN
         return (self.delivered, fetch.began - self.asked_at, UNKNOWN, now - fetch.done if self._pins else UNKNOWN)
+
+    def samples_of(self, iterator: InlineIterator, task: int) -> Sequence[object]:
+        return self.fetch.labels
 
     def tend(self) -> None:
         self.fetch.save_key()

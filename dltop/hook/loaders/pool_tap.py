@@ -15,17 +15,18 @@ from dltop import gc_gate
 from dltop.hook.checks import generators, order
 from dltop.hook.core.containment import contained, optional
 from dltop.hook.core.loop_tap import OUTSIDE, STATE, WAITING, LoopTap
+from dltop.hook.core.objects import attribute
 from dltop.hook.core.run import Run
 from dltop.hook.core.slots import Slot
-from dltop.hook.loaders import owners
+from dltop.hook.loaders import owners, samples
 from dltop.hook.loaders.arrivals import Arrivals, task_of
 from dltop.hook.loaders.fetch_tap import save_key
 from dltop.hook.loaders.samples import KEY_TYPES
 from dltop.hook.loaders.torch_private import PoolIterator
 from dltop.hook.loaders.worker import Ticket
 from dltop.record.documents import SavedFailure
-from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase
-from dltop.record.format2 import FETCH, LOADER, WORKER_LANE
+from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind
+from dltop.record.format2 import FETCH, INDICES_KEPT, LOADER, WORKER_LANE
 from dltop.record.lanes import FetchLane
 from dltop.record.layout import WORD
 
@@ -113,7 +114,7 @@ class PoolTap(LoopTap[PoolIterator]):
         if self._orders and not self._orders.see(self.slot, index):
             self._orders = None
         keys = index if iterator._auto_collation else [index]
-        if type(keys) is list and keys and issubclass(type(keys[0]), KEY_TYPES):
+        if type(keys) is list and keys and (type(keys[0]) is int or issubclass(type(keys[0]), KEY_TYPES)):
             self._keys_sent.append((iterator._send_idx, keys))
 
     @contained
@@ -202,7 +203,13 @@ class PoolTap(LoopTap[PoolIterator]):
         """A worker that has died, or hangs while it holds the GIL, cannot save its sample's key itself."""
         if self._keys_sent and 0 <= worker < len(self._offsets):
             lane = self.run.file.address.map(self._offsets[worker], WORKER_LANE)
-            save_key(lane, lambda: dict(self._keys_sent.copy()).get(lane.words[FETCH.task], ()))
+            if lane.words[FETCH.sample_kind] == SampleKind.KEY:
+                save_key(lane, lambda: dict(self._keys_sent.copy()).get(lane.words[FETCH.task], ()))
+
+    def samples_of(self, iterator: PoolIterator, task: int) -> Sequence[object]:
+        labels = next((keys for sent, keys in self._keys_sent if sent == task), ())[:INDICES_KEPT]
+        chain, _ = samples.subset_chain(attribute(iterator, "_dataset"))
+        return (samples.through_subsets(chain, labels) or ()) if chain else labels
 
     def _current_task(self, iterator: PoolIterator) -> int:
         return iterator._rcvd_idx - 1 if self.slot.settings.in_order else self._latest_task

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from inspect import BoundArguments, Signature
 from time import monotonic_ns, process_time_ns
 from typing import NamedTuple
@@ -62,11 +63,11 @@ class WorkerTap(FetchTap):
         self._ident = thread_ident()
         # The viewer decodes every worker's counts, so the more workers there are, the less often each saves them.
         self._sampler = FetchSampler(region, max(SAVE_EVERY_NS, len(ticket.offsets) * watchdog.SECOND // 2))
-        self.open_epoch(ticket.epoch, ticket.parent if len(ticket.offsets) > 1 else None)
+        self.open_epoch(ticket.epoch, ticket.parent)
         self.words[FETCH.thread_id] = threading.get_native_id()
 
     def start_watchdog(self) -> None:
-        watchdog.start(self.switch, TICK_S, self.tick, self.sample)
+        watchdog.start(self.switch, TICK_S, self.tick, self.sample, self.glance)
 
     @contained
     def awaiting_task(self) -> None:
@@ -137,11 +138,10 @@ class WorkerTap(FetchTap):
     @contained
     def sample(self, moment: Moment) -> None:
         if self.words[FETCH.state] & PHASE_MASK != IDLE:
-            self._sample(moment)
+            self._sampler.sample(frames.other_threads_frames().get(self._ident), moment, counts=False)
 
-    @optional
-    def _sample(self, moment: Moment) -> None:
-        self._sampler.sample(frames.other_threads_frames().get(self._ident), moment)
+    def glance(self, moment: Moment, wait: Callable[[], object]) -> None:
+        self._sampler.glance(self._ident, moment, wait)
 
     @contained
     def tick(self) -> None:

@@ -64,9 +64,15 @@ for batch in batches or dltop.watch(range(9)):
 """
     child = spawn([sys.executable, "-c", code])
     child.line("READY")
+
+    def has_saved_the_upload():
+        """On a busy machine, the patching takes long enough to have its stack saved first."""
+        reader.update()
+        assert reader.about.value.fault is None
+        return reader.stacks.value and reader.stacks.value.threads[0].frames[0][2] == "upload"
+
     with closing(RunReader(run_file_of(child.pid))) as reader:
-        until(lambda: reader.update() or reader.stacks.value or reader.about.value.fault)
-    assert reader.about.value.fault is None and reader.stacks.value.threads[0].frames[0][2] == "upload"
+        until(has_saved_the_upload)
 
 
 def test_naming_a_loader_does_not_keep_it_or_pass_its_name_on():
