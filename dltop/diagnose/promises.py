@@ -56,7 +56,7 @@ def provisos(advice: Advice, loader: Loader) -> list[str]:
     elif advice.doubt == "busy host":
         sentences.append("Expect the most if other processes leave the job its cores.")
     elif advice.doubt == "drifting step":
-        sentences.append("The step runs on the CPU, at a speed that has varied: expect the most at its quickest.")
+        sentences.append("The step runs on the CPU, whose speed varies: expect the most at its quickest.")
     if advice.num_workers > len(loader.workers) and (unknown := unknown_shards(loader)):
         sentences.append(unknown)
     return sentences

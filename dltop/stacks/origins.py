@@ -29,11 +29,13 @@ def library_path(file: str) -> str:
     return "python" if file.startswith("<") else ""
 
 
+@functools.lru_cache(maxsize=4096)
 def is_in(file: str, *libraries: str) -> bool:
     """Each of these is the start of a library path."""
     return library_path(file).startswith(libraries)
 
 
+@functools.lru_cache(maxsize=2048)
 def package_of(file: str) -> str | None:
     """None for the user's own code."""
     return library_path(file).partition("/")[0].partition(".")[0] or None

@@ -62,6 +62,7 @@ def _holds_the_next(call: Call, below: Sequence[Call]) -> bool:
     return called is not None and _is_transform(called)
 
 
+@functools.lru_cache(maxsize=2048)
 def owner_in(qualified_name: str) -> str | None:
     """The class that defines a method. The object's own may be a subclass."""
     owner = qualified_name.rpartition(".")[0].rpartition(".")[2]

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Iterable
 from enum import Flag, auto
 from inspect import CO_NESTED
-from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from dltop.record.documents import SavedFrame
@@ -57,20 +56,33 @@ def signs_of(files: Iterable[str]) -> Sign:
     return Sign(signs | Sign.WAIT.value * is_in(file, *WAITS))
 
 
+@functools.lru_cache(maxsize=2048)
 def is_transparent(file: str, function: str) -> bool:
     """A comprehension, or a frame that only passes a call on."""
     in_module = is_in(file, "torch/nn/modules/module.py") and function.endswith("_call_impl")
     return in_module or function.endswith(("comp>", "<genexpr>")) or is_in(file, *_DISPATCH)
 
 
+def outwards(frame: FrameType | None) -> list[FrameType]:
+    """A stack, innermost first. `traceback.walk_stack` would work out each line, which costs more than all else."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
 def line_of(innermost: FrameType) -> tuple[StepLine, Sign]:
-    frames = [frame for frame, _ in walk_stack(innermost)]
-    codes = [frame.f_code for frame in frames]
-    shown = [depth for depth, code in enumerate(codes) if not is_transparent(code.co_filename, code.co_name)] or [0]
-    own = next((depth for depth in shown if package_of(codes[depth].co_filename) is None), None)
-    frame, signs = frames[own or 0], signs_of(code.co_filename for code in reversed(codes))
+    frames = outwards(innermost)
+    shown = (frame for frame in frames if not is_transparent(frame.f_code.co_filename, frame.f_code.co_name))
+    frame, calls = innermost, list[CodeType]()
+    for each in shown:
+        if package_of(each.f_code.co_filename) is None:
+            frame = each
+            break
+        calls.insert(0, each.f_code)
+    signs = signs_of(list(dict.fromkeys(each.f_code.co_filename for each in frames))[::-1])
     saved = frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno, frame.f_code.co_name
-    calls = [codes[depth] for depth in reversed(shown) if own is None or depth < own]
     calls = [call for call in calls if not call.co_flags & CO_NESTED] or calls  # a library's closures are its wrappers
     if not calls:
         return StepLine(saved), signs

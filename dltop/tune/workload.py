@@ -23,6 +23,7 @@ FORK, WORKER_START, WORKER_STOP = 0.01, 0.01, 0.01
 FAULTS_IN_STEPS = 2
 COMPUTING_SHARE = 0.8  # of a step's time
 STRETCH_STEPS, MOST_STRETCHES = 6, 8
+UNSEEN_DRIFT = 1.4  # beyond the paces that a short record shows
 
 
 class TooLittleData(DltopError):
@@ -245,7 +246,7 @@ def without_holdups(load: Workload) -> Workload:
 def at_extreme_paces(load: Workload) -> list[Workload]:
     """With a step that computes always as quick as in its quickest stretch, and as slow as in its slowest.
 
-    A core's speed changes with its clock, and with whatever shares its caches.
+    A core's speed changes with its clock, and with whatever shares its caches, as new workers will.
     """
     times = [sum(step.work) for step in load.steps]
     usual = median(times)
@@ -258,7 +259,7 @@ def at_extreme_paces(load: Workload) -> list[Workload]:
         steps = (step._replace(work=step.work._replace(cpu=step.work.cpu * pace)) for step in load.steps)
         return load._replace(steps=tuple(steps))
 
-    return [at(min(paces)), at(max(paces))]
+    return [at(min(paces) / UNSEEN_DRIFT), at(max(paces) * UNSEEN_DRIFT)]
 
 
 class _Epochs(NamedTuple):

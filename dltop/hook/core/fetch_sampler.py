@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, itemgetter
-from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import TypeVar
 
@@ -20,8 +19,9 @@ from dltop.record.notes import unpack_note
 from dltop.record.writer import Region
 from dltop.stacks import stages
 from dltop.stacks.origins import FETCHER, is_in
+from dltop.stacks.step_lines import outwards
 
-MAX_SPOTS, MAX_CALLS, MAX_OWNERS = 48, 48, 512
+MAX_SPOTS, MAX_CALLS, MAX_KNOWN = 48, 48, 512
 TELLING_CALLS = 4  # classes may share a method, and then differ in what it calls
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
@@ -45,6 +45,13 @@ def _within_fetch(stack: Iterable[Item], code_of: Callable[[Item], CodeType]) ->
     return []
 
 
+def _methods(codes: list[CodeType]) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The depth of each that is named by its object's class, and a key for it with the calls below."""
+    for depth, code in enumerate(codes[:MAX_CALLS]):
+        if code.co_name in stages.OBJECT_CALLS or code.co_name in stages.DATASET_CALLS:
+            yield depth, tuple(map(id, codes[depth : depth + TELLING_CALLS]))
+
+
 def _call(code: CodeType, line: int | None, owner: str | None) -> stages.Call:
     owner = owner or stages.owner_in(getattr(code, "co_qualname", ""))
     is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
@@ -59,7 +66,8 @@ class FetchSampler:
         self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
         self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
         self._changed = False
-        self._owners: dict[tuple[CodeType, ...], str | None] = {}  # by a method and the calls below it
+        self._spots: dict[object, tuple[Spot, list[Place]]] = {}  # each keeps its code, and so that code's id
+        self._owners: dict[tuple[int, ...], str | None] = {}
         self._looks = 0  # for the present sample's file
         self._files: set[str | None] = set()
 
@@ -68,13 +76,11 @@ class FetchSampler:
         phase = self._lane.words[FETCH.state] & PHASE_MASK
         if phase not in (Phase.FETCHING, Phase.COLLATING) or innermost is None:
             return
-        frames = _within_fetch((frame for frame, _ in walk_stack(innermost)), attrgetter("f_code"))
-        codes = [frame.f_code for frame in frames[:MAX_CALLS]]
-        if len(self._owners) > MAX_OWNERS:
+        frames = _within_fetch(outwards(innermost), attrgetter("f_code"))
+        if len(self._owners) > MAX_KNOWN:
             self._owners.clear()
-        for depth, code in enumerate(codes):
-            if code.co_name in stages.OBJECT_CALLS or code.co_name in stages.DATASET_CALLS:
-                self._owners[tuple(codes[depth : depth + TELLING_CALLS])] = variables.owner_of(frames[depth])
+        for depth, key in _methods([frame.f_code for frame in frames]):
+            self._owners[key] = variables.owner_of(frames[depth])
         if counts:
             self._count([(frame.f_code, frame.f_lineno) for frame in frames], phase, moment)
         if phase == Phase.FETCHING and frames:
@@ -89,14 +95,16 @@ class FetchSampler:
         self._count(_within_fetch(stack, itemgetter(0)), phase, moment._replace(gil=Gil.FORCED))
 
     def _count(self, stack: list[Place], phase: int, moment: Moment) -> None:
-        if not (codes := tuple(code for code, _ in stack[:MAX_CALLS])):
+        if not stack:
             return
-        owners = (self._owners.get(codes[depth : depth + TELLING_CALLS]) for depth in range(len(codes)))
-        found = stages.find(
-            [_call(*place, owner) for place, owner in zip(stack, owners, strict=False)], phase == Phase.COLLATING
-        )
-        spot = Spot(*found[:3], found.at[:3], *found[4:])
-        spot = Spot(stages.COLLECTING) if moment.collected else spot
+        owners = {depth: self._owners.get(key) for depth, key in _methods([code for code, _ in stack])}
+        key = phase, *owners.values(), *((id(code), line) for code, line in stack)
+        if key not in self._spots:
+            calls = [_call(*place, owners.get(depth)) for depth, place in enumerate(stack[:MAX_CALLS])]
+            found = stages.find(calls, phase == Phase.COLLATING)
+            self._spots = self._spots if len(self._spots) < MAX_KNOWN else {}
+            self._spots[key] = Spot(*found[:3], found.at[:3], *found[4:]), stack
+        spot = Spot(stages.COLLECTING) if moment.collected else self._spots[key][0]
         counts = self._counts.setdefault(spot, [0, 0, 0])
         counts[0] += moment.count
         counts[1] += moment.count * moment.is_blurred

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import islice, takewhile
-from traceback import walk_stack
 from types import FrameType
 
 from dltop.hook.core import frame_locals, objects
 from dltop.hook.core.containment import optional
 from dltop.hook.core.ticking import SECOND, Moment
 from dltop.stacks.origins import is_in
-from dltop.stacks.step_lines import WAITS, StepLine, line_of
+from dltop.stacks.step_lines import WAITS, StepLine, line_of, outwards
 
 MAX_FRAMES, MAX_FIELDS, MAX_SAMPLES = 16, 64, 400
 THREADS_AT_ONCE = 8  # a look must end before the GIL is taken away, since it holds their frames
 SOONEST_NS, LATEST_NS = SECOND // 2, 8 * SECOND
 
 
-def _frames(innermost: FrameType) -> Iterator[FrameType]:
-    return (frame for frame, _ in walk_stack(innermost))
-
-
 def _awaited(innermost: FrameType) -> set[int]:
     """The queue, future or thread that this one waits on, with its locks."""
-    waiting = takewhile(lambda frame: is_in(frame.f_code.co_filename, *WAITS), _frames(innermost))
+    waiting = takewhile(lambda frame: is_in(frame.f_code.co_filename, *WAITS), outwards(innermost))
     return {id(value) for frame in waiting for name, value in frame_locals.of(frame) if name == "self"}
 
 
 def _held(innermost: FrameType) -> set[int]:
     """What a thread's outer functions have in their variables, the globals that they name, and their objects."""
     values: list[object] = []
-    for frame in list(_frames(innermost))[-MAX_FRAMES:]:
+    for frame in outwards(innermost)[-MAX_FRAMES:]:
         values += (own := frame_locals.within_reach(frame))
         if own and frame.f_code.co_argcount:
             values += list(islice((objects.fields_of(own[0]) or {}).values(), MAX_FIELDS))

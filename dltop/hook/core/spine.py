@@ -14,6 +14,7 @@ from dltop.hook.core.frames import HOOK_FOLDER
 from dltop.hook.core.objects import bases_of, of_class
 from dltop.stacks.loop import Branch, SpineCall, branch_of
 from dltop.stacks.origins import is_in
+from dltop.stacks.step_lines import outwards
 
 MAX_CALLS, MAX_DEPTH, FRAMES_READ = 32, 128, 8
 
@@ -31,7 +32,7 @@ def _new_call(code: CodeType, line: int, is_last: bool) -> SpineCall:
 class Spine:
     def __init__(self) -> None:
         self._calls: dict[tuple[str, str], SpineCall] = {}
-        self._models: set[CodeType] = set()
+        self._models: set[tuple[str, int]] = set()
 
     @property
     def calls(self) -> tuple[SpineCall, ...]:
@@ -55,7 +56,7 @@ class Spine:
     @optional
     def branch(self, innermost: FrameType) -> Branch | None:
         """None in the model's own functions."""
-        frames = [frame for frame, _ in walk_stack(innermost) if not frame.f_code.co_filename.startswith(HOOK_FOLDER)]
+        frames = [frame for frame in outwards(innermost) if not frame.f_code.co_filename.startswith(HOOK_FOLDER)]
         stack = [(f.f_code.co_filename, f.f_lineno or f.f_code.co_firstlineno, f.f_code.co_name) for f in frames]
         if (found := branch_of(stack[::-1], self.calls)) is None:
             return None
@@ -63,8 +64,12 @@ class Spine:
         if any(is_in(file, "torch/nn/modules/module.py") and name == "_call_impl" for file, _, name in found.below):
             self._calls[call.file, call.function] = call._replace(forward=min(found.line, call.forward or found.line))
             return None
-        self._models.update(frame.f_code for frame in below[:FRAMES_READ] if _is_the_models(frame))
-        return None if any(frame.f_code in self._models for frame in below) else found
+        self._models.update(_key(frame) for frame in below[:FRAMES_READ] if _is_the_models(frame))
+        return None if any(_key(frame) in self._models for frame in below) else found
+
+
+def _key(frame: FrameType) -> tuple[str, int]:
+    return frame.f_code.co_filename, frame.f_code.co_firstlineno
 
 
 def _is_the_models(frame: FrameType) -> bool:
