@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, itemgetter
 from types import CodeType, FrameType
@@ -22,6 +23,7 @@ from dltop.stacks.origins import FETCHER, is_in
 from dltop.stacks.step_lines import outwards
 
 MAX_SPOTS, MAX_CALLS, MAX_KNOWN = 48, 48, 512
+OWNERS_KEPT = 16
 TELLING_CALLS = 4  # classes may share a method, and then differ in what it calls
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
@@ -67,7 +69,7 @@ class FetchSampler:
         self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
         self._changed = False
         self._spots: dict[object, tuple[Spot, list[Place]]] = {}  # each keeps its code, and so that code's id
-        self._owners: dict[tuple[int, ...], str | None] = {}
+        self._owners: dict[tuple[int, ...], deque[str | None]] = {}
         self._looks = 0  # for the present sample's file
         self._files: set[str | None] = set()
 
@@ -80,7 +82,8 @@ class FetchSampler:
         if len(self._owners) > MAX_KNOWN:
             self._owners.clear()
         for depth, key in _methods([frame.f_code for frame in frames]):
-            self._owners[key] = variables.owner_of(frames[depth])
+            seen = self._owners.setdefault(key, deque(maxlen=1 if counts else OWNERS_KEPT))
+            seen.append(variables.owner_of(frames[depth]))
         if counts:
             self._count([(frame.f_code, frame.f_lineno) for frame in frames], phase, moment)
         if phase == Phase.FETCHING and frames:
@@ -94,10 +97,15 @@ class FetchSampler:
         stack, phase = list(unread), self._lane.words[FETCH.state] & PHASE_MASK
         self._count(_within_fetch(stack, itemgetter(0)), phase, moment._replace(gil=Gil.FORCED))
 
+    def _next_owner(self, key: tuple[int, ...]) -> str | None:
+        """Each sighting is used once, so classes that cannot be told apart get the shares that they were seen in."""
+        seen = self._owners.get(key)
+        return seen.popleft() if seen and len(seen) > 1 else seen[0] if seen else None
+
     def _count(self, stack: list[Place], phase: int, moment: Moment) -> None:
         if not stack:
             return
-        owners = {depth: self._owners.get(key) for depth, key in _methods([code for code, _ in stack])}
+        owners = {depth: self._next_owner(key) for depth, key in _methods([code for code, _ in stack])}
         key = phase, *owners.values(), *((id(code), line) for code, line in stack)
         if key not in self._spots:
             calls = [_call(*place, owners.get(depth)) for depth, place in enumerate(stack[:MAX_CALLS])]

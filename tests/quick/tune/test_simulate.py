@@ -84,7 +84,9 @@ def paces(*works):
     return [sum(step.work.cpu for step in each.steps) / sum(w.cpu for w in works) for each in at_extreme_paces(load)]
 
 
-def test_only_a_computing_step_that_drifts_has_two_paces():
-    assert paces(*[Work(0.05, 0)] * 8, *[Work(0.1, 0)] * 16, *[Work(0.12, 0)] * 8) == pytest.approx([0.5, 1.2])
-    assert paces(*[Work(0.05, 0), Work(0.1, 0)] * 16) == pytest.approx([1, 1])
+def test_only_a_computing_step_has_two_paces():
+    assert paces(*[Work(0.05, 0)] * 8, *[Work(0.1, 0)] * 16, *[Work(0.12, 0)] * 8) == pytest.approx(
+        [0.5 / 1.4, 1.2 * 1.4]
+    )
+    assert paces(*[Work(0.05, 0), Work(0.1, 0)] * 16) == pytest.approx([1 / 1.4, 1.4])
     assert paces(*[Work(0.001, 0.05)] * 16, *[Work(0.002, 0.1)] * 16) == []

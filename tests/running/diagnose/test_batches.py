@@ -6,7 +6,8 @@ from harness import HOOKED, dltop, dltop_json, python, run, script
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=slow)])
+@slow
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     ("name", "words"),
     [

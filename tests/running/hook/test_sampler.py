@@ -25,7 +25,7 @@ def test_the_job_finds_no_trace_of_it():
 
 @pytest.mark.parametrize("workers", [pytest.param(0, marks=slow), 2])
 def test_stages_agree_with_timers(workers):
-    own, rank = timed("transforms", workers, 20 if workers else 45)
+    own, rank = timed("transforms", workers, 35 if workers else 60)
     stages = {stage["name"]: stage["share"] for stage in rank["loaders"][0]["run"]["fetch_stages"]}
     # The samples are random. This is over three standard errors, so that the test does not fail by chance.
     assert {name: stages[name] for name in own} == pytest.approx(own, abs=0.08)
