@@ -6,10 +6,11 @@ import pytest
 from cases import CASES, IN_COLLECTIVE, SILENT, SPINNING, STEADY, in_call, peer, still
 from snapshots import LINE, judged, loader, rank, starved
 
+from dltop.feed.summary import Summariser
 from dltop.hook.core.collectives import _unfinished
 from dltop.measure.gpu import bounded
 from dltop.probes.nvml import Device
-from dltop.snapshot.schema import BatchSize, Collective, Frame, Gpu, GpuIdle, Ledger, Period, Step, StepLine
+from dltop.snapshot.schema import BatchSize, Collective, Frame, Gpu, GpuIdle, Ledger, Period, Snapshot, Step, StepLine
 from dltop.view.verdict import sentences
 
 BUSY, THROTTLED = Gpu(busy_fraction=0.98), Gpu(clock_mhz=600, max_clock_mhz=1980, throttled=("heat",))
@@ -100,6 +101,13 @@ def test_the_rank_that_waits_least_is_named_with_its_cause(facts, words):
 )
 def test_what_is_no_straggler(ranks):
     assert judged(*ranks).findings == ()
+
+
+def test_a_straggler_on_another_host_is_named_from_the_summaries():
+    ranks = [timed(n, 0.02 if n == 4 else 0.7, world_size=6, host=f"node{n // 3}") for n in range(6)]
+    hosts = (Summariser().of(Snapshot(ranks=tuple(ranks[first : first + 3])), ()) for first in (0, 3))
+    (finding,) = judged(*(each for host in hosts for each in host.ranks)).findings
+    assert (finding.code, finding.host, finding.rank, finding.frame) == ("rank-straggler", "node1", 4, ENCODE)
 
 
 def test_ranks_that_all_wait_blame_one_that_is_out_of_view():

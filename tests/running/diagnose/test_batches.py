@@ -1,7 +1,9 @@
 """The batch behind a crash, and what real batches are seen to hold."""
 
+import sys
+
 import pytest
-from harness import HOOKED, dltop, dltop_json, python, run, script
+from harness import HOOKED, diagnosed, dltop, dltop_json, python, run, script, watching
 
 slow = pytest.mark.slow
 
@@ -55,3 +57,49 @@ def test_padding_is_counted_and_runs_are_compared_by_real_tokens(tmp_path):
     padding = shapes["padding"]
     assert [padding[name] / padding["batches"] for name in ("real", "to_longest", "padded")] == [360, 640, 1440]
     assert dltop_json("compare", tmp_path / "180.json", tmp_path / "80.json")["measured_in"] == "real tokens/s"
+
+
+SEEDED = """
+import sys, numpy, torch
+class Noisy:
+    def __len__(self):
+        return 24
+    def __getitem__(self, index):
+        return numpy.random.rand()
+def seed(worker):
+    numpy.random.seed(worker if sys.argv[1] == "by number" else torch.initial_seed() % 2**32)
+weight = torch.nn.Parameter(torch.ones(1))
+optimizer = torch.optim.SGD([weight], lr=0.1)
+loader = torch.utils.data.DataLoader(Noisy(), 4, num_workers=1, worker_init_fn=seed)
+for epoch in range(3):
+    for batch in loader:
+        (weight * batch).sum().backward()
+        optimizer.step()
+"""
+
+
+@slow
+@pytest.mark.parametrize(("seeding", "codes"), [("by number", ["same-randomness"]), ("as advised", [])])
+def test_a_worker_that_begins_every_epoch_alike_is_warned_of(seeding, codes):
+    python(SEEDED, seeding)
+    assert [finding["code"] for finding in dltop_json("report")["findings"] if finding["warning"]] == codes
+
+
+REDRAWS = """
+import itertools, time, torch
+class Crops:
+    def __getitem__(self, index):
+        for number in itertools.count() if index == 9 else ():
+            path = f"/data/img_{number}.jpg"
+            sum(range(10**5))
+for _ in torch.utils.data.DataLoader(Crops(), sampler=range(99), num_workers=1, collate_fn=list):
+    time.sleep(0.05)
+"""
+
+
+@slow
+def test_the_file_that_an_endless_redraw_is_on_is_not_blamed(spawn, monkeypatch):
+    monkeypatch.setenv("DLTOP_PY_SPY", "/nonexistent")
+    with watching(spawn([*HOOKED, sys.executable, "-c", REDRAWS]).pid) as feed:
+        finding = diagnosed(feed, "worker-spinning", also=["cpu-saturated"])
+    assert finding.file is None and "drop" not in finding.fix
