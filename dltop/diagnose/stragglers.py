@@ -24,7 +24,7 @@ def rank_straggler(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Eviden
     if any(f.state in STOPPED or (f.state == "slow" and f.loader) for f in findings):
         return None
     timed = [rank for rank in ranks if rank.running and step.is_measured(rank)]
-    if len(timed) < sum(rank.running for rank in ranks) or not timed:
+    if len(timed) < len(ranks):  # some have only begun, have ended, or are on a host that does not answer
         return None
     return _by_its_step(timed) or _by_its_clock(timed, findings) or _by_turns(timed) or _out_of_view(timed)
 

@@ -96,8 +96,9 @@ def test_the_rank_that_waits_least_is_named_with_its_cause(facts, words):
         [timed(n, 0.4) for n in range(3)],
         [timed(0, 0.02, pause=0.7), timed(1, 0.7), timed(2, 0.7)],
         [timed(n, 0.7 if n else 0.02, median_share=0.3) for n in range(3)],
+        [timed(0, 0.7), timed(1, 0.7), timed(2, 0.7, status="lost")],
     ],
-    ids=["the network", "one validates", "one long step"],
+    ids=["the network", "one validates", "one long step", "a silent host"],
 )
 def test_what_is_no_straggler(ranks):
     assert judged(*ranks).findings == ()
