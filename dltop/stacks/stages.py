@@ -59,7 +59,7 @@ def _holds_the_next(call: Call, below: Sequence[Call]) -> bool:
     if package_of(call.file):
         return any(_is_transform(inner) or package_of(inner.file) is None for inner in below)
     called = next((inner for inner in below if not _passes_on(inner.file, inner.function)), None)
-    return called is not None and _is_transform(called)
+    return called is not None and _is_transform(called) and called.owner != call.owner  # not its own base class
 
 
 @functools.lru_cache(maxsize=2048)

@@ -38,7 +38,8 @@ def test_stages_and_the_ledger_agree_with_the_jobs_timers(launch, name):
     job.popen.wait()
     (rank,) = dltop_json("report")["ranks"]
     (loader,) = (loader for loader in rank["loaders"] if loader["settings"]["role"] == "train")
-    shares = {stage["name"]: stage["share"] for stage in loader["run"]["fetch_stages"]}
+    # A subclass may have its base's name. The largest comes first, and is the one that counts.
+    shares = {stage["name"]: stage["share"] for stage in reversed(loader["run"]["fetch_stages"])}
     timed = {stage: timers["fetching"][timer] / timers["fetching"]["all"] for timer, stage in STAGES[name].items()}
     parts = {part: seconds / sum(timers["loop"].values()) for part, seconds in timers["loop"].items()}
     print(name, "stages", timed, shares, "ledger", parts, rank["run_ledger"])

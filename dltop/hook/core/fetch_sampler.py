@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from dltop.hook.core import variables
 from dltop.hook.core.containment import optional
-from dltop.hook.core.frames import HOOK_FOLDER, codes_of
-from dltop.hook.core.ticking import SECOND, Gil, Moment
+from dltop.hook.core.frames import HOOK_FOLDER, codes_of, other_threads_frames
+from dltop.hook.core.ticking import SECOND, Gil, Moment, quick_switches
 from dltop.record.documents import FetchProfile, SlowFile, Spot
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind
 from dltop.record.format2 import FETCH, SLOWEST_KEPT
@@ -25,6 +25,7 @@ from dltop.stacks.step_lines import outwards
 MAX_SPOTS, MAX_CALLS, MAX_KNOWN = 48, 48, 512
 OWNERS_KEPT = 16
 TELLING_CALLS = 4  # classes may share a method, and then differ in what it calls
+HAND_BACK_S = 0.0002  # an interrupted thread wants the GIL back at once, and must have had it before frames are held
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
 LASTING_NS = 30_000_000  # a sample that has taken this long has its file looked for
@@ -70,6 +71,7 @@ class FetchSampler:
         self._changed = False
         self._spots: dict[object, tuple[Spot, list[Place]]] = {}  # each keeps its code, and so that code's id
         self._owners: dict[tuple[int, ...], deque[str | None]] = {}
+        self._last_owners: dict[int, str | None] = {}
         self._looks = 0  # for the present sample's file
         self._files: set[str | None] = set()
 
@@ -79,28 +81,39 @@ class FetchSampler:
         if phase not in (Phase.FETCHING, Phase.COLLATING) or innermost is None:
             return
         frames = _within_fetch(outwards(innermost), attrgetter("f_code"))
-        if len(self._owners) > MAX_KNOWN:
-            self._owners.clear()
-        for depth, key in _methods([frame.f_code for frame in frames]):
-            seen = self._owners.setdefault(key, deque(maxlen=1 if counts else OWNERS_KEPT))
-            seen.append(variables.owner_of(frames[depth]))
+        self._note_owners(frames, kept=1 if counts else OWNERS_KEPT)
         if counts:
             self._count([(frame.f_code, frame.f_lineno) for frame in frames], phase, moment)
         if phase == Phase.FETCHING and frames:
             self._note_file(frames[::-1], moment.at)
 
     @optional
-    def glance(self, ident: int, moment: Moment, wait: Callable[[], object]) -> None:
-        """Counts in place of a sample. It reads no variable, so it takes an object's class from earlier samples."""
+    def glance(self, ident: int, moment: Moment, sleep: Callable[[float], object]) -> None:
+        """Counts in place of a sample. It reads no variable, so it takes an object's class from the samples."""
         unread = codes_of(ident)
-        wait()
-        stack, phase = list(unread), self._lane.words[FETCH.state] & PHASE_MASK
-        self._count(_within_fetch(stack, itemgetter(0)), phase, moment._replace(gil=Gil.FORCED))
+        with quick_switches():
+            sleep(moment.until_glance_s())
+            stack, phase = list(unread), self._lane.words[FETCH.state] & PHASE_MASK
+        stack = _within_fetch(stack, itemgetter(0))
+        if any(key not in self._owners for _, key in _methods([code for code, _ in stack])):
+            sleep(HAND_BACK_S)
+            self._note_owners(_within_fetch(outwards(other_threads_frames().get(ident)), attrgetter("f_code")))
+        self._count(stack, phase, moment._replace(gil=Gil.FORCED))
+
+    def _note_owners(self, frames: list[FrameType], kept: int = OWNERS_KEPT) -> None:
+        if len(self._owners) > MAX_KNOWN:
+            self._owners, self._last_owners = {}, {}
+        for depth, key in _methods([frame.f_code for frame in frames]):
+            owner = self._last_owners[key[0]] = variables.owner_of(frames[depth])
+            self._owners.setdefault(key, deque(maxlen=kept)).append(owner)
 
     def _next_owner(self, key: tuple[int, ...]) -> str | None:
-        """Each sighting is used once, so classes that cannot be told apart get the shares that they were seen in."""
+        """Each sighting is used once, so classes that cannot be told apart get the shares that they were seen in.
+
+        If the method was never seen with these calls below it, it is taken to be of the class that ran it last.
+        """
         seen = self._owners.get(key)
-        return seen.popleft() if seen and len(seen) > 1 else seen[0] if seen else None
+        return seen.popleft() if seen and len(seen) > 1 else seen[0] if seen else self._last_owners.get(key[0])
 
     def _count(self, stack: list[Place], phase: int, moment: Moment) -> None:
         if not stack:

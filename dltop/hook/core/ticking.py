@@ -40,11 +40,16 @@ class Moment(NamedTuple):
     gil: Gil
     late_ns: int  # how long it waited for the GIL
     collected: bool  # it waited for a full garbage collection
+    due: int = 0
 
     @property
     def is_blurred(self) -> bool:
         """Python code ran on, and then gave the GIL up. When the sample was due, it was somewhere before."""
         return self.gil is Gil.HANDED and self.late_ns >= BLURRED_NS and not self.collected
+
+    def until_glance_s(self) -> float:
+        """It counts from when the sample was due, since when that came depends on what the job did."""
+        return max(0, self.due + GLANCE_AFTER_NS - monotonic_ns()) / SECOND
 
 
 def _sleeps() -> int:
@@ -94,10 +99,6 @@ class Pace:
         self._due = max(now, self._slice_began + int(self._random() * SLICE_NS))
         return (self._due - now) / SECOND
 
-    def until_glance_s(self) -> float:
-        """It counts from when the sample was due, since when that came depends on what the job did."""
-        return max(0, self._due + GLANCE_AFTER_NS - monotonic_ns()) / SECOND
-
     def moment(self, now: int, suspended_ns: int) -> Moment:
         self._slice_began += suspended_ns
         count = max(1, int((now - self._slice_began) / SLICE_NS + self._random()))
@@ -107,8 +108,7 @@ class Pace:
         # when it has asked the holder to stop.
         waits = _sleeps() - self._sleeps - 1
         if waits <= 0:
-            return Moment(now, count, Gil.FREE, 0, False)
+            return Moment(now, count, Gil.FREE, 0, False, self._due)
         collected = late_ns > 2 * interval_ns and _full_collections() != self._collections
-        return Moment(
-            now, count, Gil.FORCED if waits > 1 and late_ns >= interval_ns else Gil.HANDED, late_ns, collected
-        )
+        gil = Gil.FORCED if waits > 1 and late_ns >= interval_ns else Gil.HANDED
+        return Moment(now, count, gil, late_ns, collected, self._due)

@@ -17,7 +17,7 @@ from typing import Any
 from dltop import gc_gate
 from dltop.hook.core import containment
 from dltop.hook.core.ticking import SECOND as SECOND
-from dltop.hook.core.ticking import SLICE_NS, Moment, Pace, quick_switches, wake_on_time
+from dltop.hook.core.ticking import SLICE_NS, Moment, Pace, wake_on_time
 from dltop.probes import procfs
 from dltop.probes.procfs import PAGE
 from dltop.record import hook_thread
@@ -37,7 +37,7 @@ def start(
     period_s: float,
     tick: Callable[[], object],
     sample: Callable[[Moment], object],
-    glance: Callable[[Moment, Callable[[], object]], object] | None = None,
+    glance: Callable[[Moment, Callable[[float], object]], object] | None = None,
 ) -> Suspension:
     """A `glance` follows each sample, after a wait that interrupts Python code at once. It is only for workers."""
     sleep, suspension, pace = unpatched("time", "sleep"), Suspension(period_s), Pace()
@@ -61,8 +61,7 @@ def start(
                     ticked_at = woke_at
                     tick()
                 if glance:
-                    with quick_switches():
-                        glance(moment, lambda: gc_gate.blocking(sleep, pace.until_glance_s()))
+                    glance(moment, lambda seconds: gc_gate.blocking(sleep, seconds))
         finally:
             gc_gate.reopen()
 

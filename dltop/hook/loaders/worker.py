@@ -140,8 +140,8 @@ class WorkerTap(FetchTap):
         if self.words[FETCH.state] & PHASE_MASK != IDLE:
             self._sampler.sample(frames.other_threads_frames().get(self._ident), moment, counts=False)
 
-    def glance(self, moment: Moment, wait: Callable[[], object]) -> None:
-        self._sampler.glance(self._ident, moment, wait)
+    def glance(self, moment: Moment, sleep: Callable[[float], object]) -> None:
+        self._sampler.glance(self._ident, moment, sleep)
 
     @contained
     def tick(self) -> None:

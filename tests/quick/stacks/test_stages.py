@@ -29,6 +29,7 @@ STACKS = {
     ],
     "Warp": [DATASET, own("augment"), own("__call__", "TwoCrops"), COMPOSE, own("__call__", "Warp"), PILLOW],
     "Crop": [DATASET, own("augment"), own("__call__", "Crop")],
+    "Elastic": [DATASET, COMPOSE, own("__call__", "Elastic"), ELASTIC._replace(owner="Elastic"), PILLOW],
     "Standardize": [DATASET, COMPOSE, own("__call__", "Standardize"), PILLOW],
     "Flip": [DATASET, own("__call__", "Pipeline"), MODULE, own("forward", "Flip")],
     "Blur": [
