@@ -75,17 +75,17 @@ def _run_command(command: str, snapshot: Snapshot, event: Event, log: Log) -> No
         "DLTOP_CODE": event.finding.code if event.finding else "",
         "DLTOP_PID": str(blamed or next((rank.pid for rank in snapshot.ranks), "")),
     }
-    for pause_s in (*RETRY_AFTER_S, None):
+    for rest_s in (*RETRY_AFTER_S, None):
         try:
             status, said = _call(command, snapshot_line(snapshot, with_history=False), facts)
         except OSError as error:
             status, said = 1, [f"it could not be run: {error.strerror}"]
-        again = pause_s is not None and status not in (0, *NOT_RUN)
-        outcome = units.exit_cause(status) + f"; trying again in {units.span(pause_s)}" * again
+        again = rest_s is not None and status not in (0, *NOT_RUN)
+        outcome = units.exit_cause(status) + f"; trying again in {units.span(rest_s)}" * again
         log.say(f"the command {outcome}", *([("  " + text, "")] for text in said))
         if not again:
             return
-        time.sleep(pause_s or 0)
+        time.sleep(rest_s or 0)
 
 
 def _call(command: str, given: str, facts: dict[str, str]) -> tuple[int, list[str]]:

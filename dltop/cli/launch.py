@@ -12,6 +12,7 @@ import dltop
 from dltop.errors import DltopError
 from dltop.hook.launch import BOOT_FOLDER, hooked_environment
 from dltop.keeper import address, starting
+from dltop.probes import process
 
 
 def run(options: Namespace) -> int:
@@ -60,8 +61,7 @@ def _is_first_on_its_host() -> bool:
 
 def _given_environment() -> dict[str, str]:
     """In the C locale, Python sets LC_CTYPE for itself as it starts (PEP 538). The command must not inherit that."""
-    with open("/proc/self/environ", "rb") as file:
-        given = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+    given = process.environment(os.getpid())
     environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
     return environment | ({"LC_CTYPE": given["LC_CTYPE"]} if "LC_CTYPE" in given else {})
 

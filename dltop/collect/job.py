@@ -90,7 +90,7 @@ class LiveJob:
             key = member.stat.pid, member.stat.started_s
             if key in ranks:
                 ranks[key].refresh(member, at)
-            elif member.is_sure or member.place.world_size > 1 or all(rank.is_guess for rank in self._ranks.values()):
+            elif member.is_sure or member.seat.world_size > 1 or all(rank.is_guess for rank in self._ranks.values()):
                 ranks[key] = LiveRank(member, self._machine, self._probes, member.stat.pid == self._root.pid)
         for key in [key for key, rank in ranks.items() if _superseded(rank, ranks, members)]:
             ranks.pop(key).close()
@@ -103,7 +103,7 @@ def _superseded(rank: LiveRank, ranks: dict[tuple[int, float], LiveRank], member
     if rank.is_guess and len(ranks) > 1:
         return bool(members) and all(found.stat.pid != member.stat.pid for found in members)
     return not rank.family.main.alive and any(
-        other.family.member.place.rank == member.place.rank and other.family.main.stat.started_s > member.stat.started_s
+        other.family.member.seat.rank == member.seat.rank and other.family.main.stat.started_s > member.stat.started_s
         for other in ranks.values()
         if other.family.main.alive
     )

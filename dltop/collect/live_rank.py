@@ -160,13 +160,13 @@ class LiveRank:
         loader = self._unhooked.build(self.family, self._profiler, now)
         phase = loader.phase if loader else sighting.doing and sighting.doing.phase
         return Rank(
-            rank=member.place.rank,
+            rank=member.seat.rank,
             pid=member.stat.pid,
             hooked=False,
             loaders=(loader,) if loader else (),
             status="gone" if self._ended else "running",
             host=os.uname().nodename,
-            world_size=member.place.world_size,
+            world_size=member.seat.world_size,
             command=member.command,
             kernel=os.uname().release,
             has_torch=member.has_torch,
@@ -216,12 +216,15 @@ class LiveRank:
         gpu = self._resources.gpu(now, about and about.gpu_uuid, about and about.gpu_name, rank.world_size > 1)
         hot_lines = (self._profiler.hot_lines if unsampled or not rank.hooked else ()) or rank.hot_lines
         source = self._profiler.with_source
-        return self._with_main(rank, now)._replace(
+        whole, memory = self._with_main(rank, now), self._resources.memory()
+        if files := whole.main.descriptors:
+            memory = memory._replace(descriptors=files.held, descriptor_limit=files.limit)
+        return whole._replace(
             loaders=self._with_activity(tuple(map(self._with_stages, rank.loaders)), targets, now),
             uptime_s=self.family.main.age_s,
             helpers_cpu_percent=helpers and helpers * 100,
             cpu=self._resources.cpu(now),
-            memory=self._resources.memory(),
+            memory=memory,
             gpu=gpu,
             usual_gpu=self._usual_gpu.update(gpu, rank.pause),
             hot_lines=tuple(line._replace(frame=source(line.frame)) for line in hot_lines),

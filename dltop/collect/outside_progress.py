@@ -59,13 +59,16 @@ class OutsideProgress:
 class UsualGpu:
     def __init__(self) -> None:
         self._readings = 0
-        self._utilization = self._power = 0.0
+        self._utilization = 0.0
+        self._power: float | None = None
 
     def update(self, gpu: Gpu | None, pause: Pause | None) -> Gpu | None:
         if gpu and pause and pause.for_s < FLOWING_S and gpu.utilization_percent is not None:
             self._readings = min(GPU_READINGS_AT_MOST, self._readings + 1)
             self._utilization += (gpu.utilization_percent - self._utilization) / self._readings
-            self._power += ((gpu.power_w or 0) - self._power) / self._readings
+            if gpu.power_w is not None:
+                usual_w = gpu.power_w if self._power is None else self._power
+                self._power = usual_w + (gpu.power_w - usual_w) / self._readings
         if self._readings < GPU_READINGS_AT_LEAST:
             return None
-        return Gpu(utilization_percent=self._utilization, power_w=self._power or None)
+        return Gpu(utilization_percent=self._utilization, power_w=self._power)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from dltop.snapshot.schema import BlockerKind, Worker
+from dltop.stacks.origins import is_in
 
-_LOCK_LIBRARY = re.compile(r"/(filelock|fasteners|lockfile|portalocker|flufl/lock)/")
+LOCK_LIBRARIES = "filelock/", "fasteners/", "lockfile/", "portalocker/", "flufl/lock/"
 # A stall may be a slow upload or a long evaluation, so none of these presumes a fault.
 FIXES: dict[BlockerKind, str] = {
     "socket": "If this is too long, give the request a timeout, and retry.",
@@ -31,12 +30,12 @@ OUTSIDE_THE_LOADER: dict[BlockerKind, str] = {
 
 def for_wait(thread: Worker, outside_the_loader: bool = False) -> str | None:
     blocked = thread.blocked_on
-    if any(call.file.endswith("/file_baton.py") for call in thread.calls):
+    if any(is_in(call.file, "torch/utils/file_baton.py") for call in thread.calls):
         return (
             "If nothing else is building, delete the file `lock` in the build's folder. "
             "That is usually under ~/.cache/torch_extensions."
         )
-    if any(_LOCK_LIBRARY.search(call.file) for call in thread.calls):
+    if any(is_in(call.file, *LOCK_LIBRARIES) for call in thread.calls):
         return "See who holds its lock file with `lslocks`; if nobody does, delete the file."
     if blocked is None:
         return None

@@ -58,7 +58,7 @@ def worker_startup(rank: Rank, loader: Loader) -> Evidence | None:
 
 def slow_sampler(rank: Rank, loader: Loader) -> Evidence | None:
     stages = loader.stage_ms
-    if not stages.sampler or stages.sampler < MOST * (stages.wait or 0):
+    if not stages.sampler or stages.wait is None or stages.sampler < MOST * stages.wait:
         return None
     because = f"the sampler takes {units.milliseconds(stages.sampler)} a batch"
     return slow(rank, loader, because, "Compute each epoch's order at once, ahead. Workers cannot help.")
@@ -155,7 +155,7 @@ def slow_collate(rank: Rank, loader: Loader) -> Evidence | None:
 
 def slow_storage(rank: Rank, loader: Loader) -> Evidence | None:
     share = mean(worker.disk_wait_fraction for worker in working(loader))
-    if share is None or share < DISK_WAIT_SHARE * max(busy_share(loader), 0.5):
+    if share is None or share < DISK_WAIT_SHARE * max(busy_share(loader) or 0, 0.5):
         return None
     rate = sum(filter(None, (worker.disk_bytes_per_s or worker.read_bytes_per_s for worker in working(loader))))
     because = f"fetching is in disk wait {units.percent(share)} of the time"
@@ -228,6 +228,8 @@ def input_wait(rank: Rank, loader: Loader) -> Evidence:
             "",
             f"Make {hot_code(rank, 'fetching')} quicker. Whether more workers would help is not known.",
         )
+    if busy_share(loader) is None:
+        return slow(rank, loader, "", "Whether the workers are busy was not measured: see `dltop dump`.")
     more = f"The workers fetch only {units.percent(busy_share(loader))} of the time. "
     if cores.is_crowded(rank) and loader.batches_per_s:  # a busy host slows batches down, and does not stop them
         because, fix, more = cores.others_take(rank), cores.STOP_THE_OTHERS, f"{more}{cores.who_takes(rank)} "

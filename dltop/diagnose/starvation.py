@@ -57,22 +57,22 @@ def working(loader: Loader) -> list[Worker]:
     return [worker for worker in loader.fetchers if worker.state not in ("no data", "dead")]
 
 
-def busy_share(loader: Loader) -> float:
-    return mean(worker.busy_fraction for worker in working(loader)) or 0.0
+def busy_share(loader: Loader) -> float | None:
+    return mean(worker.busy_fraction for worker in working(loader))
 
 
 def fetch_bound(loader: Loader) -> bool:
     """Without the hook, the training thread shows as a fetcher only while it fetches."""
     inline = loader.inline is not None or (loader.estimated and not loader.workers and bool(loader.fetch_stages))
-    return inline or busy_share(loader) >= BUSY_WORKERS
+    return inline or (busy_share(loader) or 0) >= BUSY_WORKERS
 
 
 def cpu_demand(loader: Loader) -> float | None:
     """The share of their busy time in which the fetchers run or want to."""
-    runnable = mean(worker.runnable_fraction for worker in working(loader))
-    if loader.inline or runnable is None:
+    runnable, busy = mean(worker.runnable_fraction for worker in working(loader)), busy_share(loader)
+    if loader.inline or runnable is None or busy is None:
         return loader.fetch_cpu_fraction
-    return min(1.0, max(runnable / max(busy_share(loader), 0.05), loader.fetch_cpu_fraction or 0))
+    return min(1.0, max(runnable / max(busy, 0.05), loader.fetch_cpu_fraction or 0))
 
 
 def hot_frame(rank: Rank) -> Frame | None:

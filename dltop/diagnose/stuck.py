@@ -6,9 +6,11 @@ from dltop.diagnose import own_input, progress, remedies
 from dltop.diagnose.evidence import Evidence, doing
 from dltop.snapshot import units
 from dltop.snapshot.schema import Failure, Gpu, Rank
+from dltop.stacks.origins import is_in
 
 # A loop handles these in the ordinary course of things.
 ROUTINE_EXCEPTIONS = ("StopIteration", "GeneratorExit", "Empty", "Full")
+JOINING = "multiprocessing/process.py", "torch/multiprocessing/spawn.py"
 SYNC_FIX = (
     "If this is too long, `dltop dump --native` shows the call. If it is CUDA's, restart with CUDA_LAUNCH_BLOCKING=1."
 )
@@ -31,7 +33,7 @@ def main_spinning(rank: Rank) -> Evidence | None:
 
 def is_stuck(rank: Rank, confirmed: bool = False) -> bool:
     blocked = rank.main.blocked_on
-    joins_children = any(call.file.endswith(("/multiprocessing/process.py", "/spawn.py")) for call in rank.main.calls)
+    joins_children = any(is_in(call.file, *JOINING) for call in rank.main.calls)
     launcher = joins_children or (blocked is not None and blocked.kind == "child")
     if (
         not (rank.loaders or rank.steps)
@@ -95,7 +97,7 @@ def describe(rank: Rank) -> Evidence:
             remedies.for_wait(main, outside_the_loader=True)
             or remedies.OUTSIDE_THE_LOADER["sleep" if polls else "poll"]
         )
-    if any(call.file.endswith(("/pdb.py", "/code.py")) for call in main.calls):
+    if any(is_in(call.file, "pdb.py", "code.py") for call in main.calls):
         summary, fix = f"{subject} waits at a prompt, with no terminal to answer from", "Remove the breakpoint."
     summary += while_handling(rank) + _after_error(rank)
     evidence = evidence._replace(summary=summary, fix=fix, more=what_is_usual(rank))

@@ -24,7 +24,7 @@ def too_many_workers(rank: Rank, loader: Loader) -> Evidence | None:
     count, stages = len(loader.workers), loader.stage_ms
     if count < MANY_WORKERS or (loader.window_s or 0) < SETTLED_S or lost_share(loader) > NO_WAIT_SHARE:
         return None
-    if stages.fetch is None or not stages.outside or loader.fetch_ms.p99 is None:
+    if stages.fetch is None or not stages.outside or loader.fetch_ms.p99 is None or busy_share(loader) is None:
         return None
     # Judged against the step itself, so that a pause in training does not make workers look spare.
     needed = max(1, math.ceil(HEADROOM * (stages.fetch + (stages.collate or 0) + (stages.send or 0)) / stages.outside))
@@ -39,7 +39,7 @@ def too_many_workers(rank: Rank, loader: Loader) -> Evidence | None:
 
 def unpinned_memory(rank: Rank, loader: Loader) -> Evidence | None:
     on_gpu = loader.gpu_idle is not None or (rank.gpu is not None and not loader.background)
-    size = loader.batch_bytes if loader.pinnable_bytes is None else loader.pinnable_bytes  # older hooks do not say
+    size = loader.batch_bytes if loader.pinnable_bytes is None else loader.pinnable_bytes  # format 1 does not say
     if not on_gpu or loader.settings.pin_memory is not False or (size or 0) < LARGE_BATCH_BYTES:
         return None
     summary = f"the job uses CUDA, and its batches of {units.size(size)} are not pinned"

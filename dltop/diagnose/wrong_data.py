@@ -166,7 +166,7 @@ def same_randomness(rank: Rank, loader: Loader) -> Evidence | None:
     summary = f"{who} draw the same random numbers, from their copies of {first.name}{others}"
     if first.is_global:
         fix = "Remove what gives every worker one seed, or use get_worker_info().seed."
-    elif first.name.endswith((".random_generator", ".py_random")):  # albumentations has a pair in each transform
+    elif first.package == "albumentations":  # it has a pair in each transform
         fix = "In worker_init_fn, call the Compose's set_random_seed(get_worker_info().seed % 2**32)."
     else:
         fix = "Seed it anew in worker_init_fn, with get_worker_info().seed."

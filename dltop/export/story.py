@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dltop.diagnose.incidents import reaches_the_end
-from dltop.export.text import loaders_in_full, rank_in_focus, run_summary
+from dltop.export.text import last_places, loaders_in_full, rank_in_focus, run_summary
 from dltop.snapshot import units
 from dltop.snapshot.schema import HALTED, Finding, PastFinding, Rank, Snapshot
 from dltop.view import fetching, findings, ledger, loaders, timeline, trials
@@ -83,15 +83,6 @@ def _time(snapshot: Snapshot, rank: Rank, width: int) -> list[Line]:
     return [rule(title, width), *lines] if lines else []
 
 
-def _last_places(rank: Rank, width: int) -> list[Line]:
-    processes = [("training thread", rank.main)]
-    processes += [(f"worker {worker.id} of {x.name}", worker) for x in rank.loaders for worker in x.workers]
-    longest = sorted(processes, key=lambda pair: -(pair[1].for_s or 0))
-    places = [f"{name}: {p.frame.file}:{p.frame.line} {p.frame.function}" for name, p in longest if p.frame]
-    lines = [line for place in places[:PLACES_SHOWN] for line in wrapped(place, width)]
-    return [rule("Lines last seen", width), *lines] if lines else []
-
-
 def story(snapshot: Snapshot, width: int) -> list[Line]:
     rank, lines = rank_in_focus(snapshot), list[Line]()
     if snapshot.trials:
@@ -115,7 +106,7 @@ def story(snapshot: Snapshot, width: int) -> list[Line]:
     for loader in loaders_in_full(snapshot, rank)[:1]:
         lines += fetching.slowest(loader, width, SLOWEST_ROWS, whole_paths=True)
         lines += fetching.stages(loader, (), True, width, STAGE_ROWS)
-    lines += _last_places(rank, width) if rank.status == "died" else []
+    lines += last_places(rank, width, PLACES_SHOWN)
     if remarks := notes(snapshot):
         lines += [rule("Notes", width), *(line for note in remarks for line in wrapped(note, width))]
     return lines

@@ -45,16 +45,13 @@ def run_summary(loader: Loader) -> str:
     )
 
 
-def _last_places(rank: Rank, width: int) -> list[Line]:
+def last_places(rank: Rank, width: int, most: int | None = None) -> list[Line]:
     processes = [("training thread", rank.main)]
-    for loader in rank.loaders:
-        processes += [(f"worker {worker.id} of {loader.name}", worker) for worker in loader.workers]
-    places = [f"{name}: {p.frame.file}:{p.frame.line} {p.frame.function}" for name, p in processes if p.frame]
-    return (
-        [rule("Lines last seen", width), *(line for place in places for line in wrapped(place, width))]
-        if places
-        else []
-    )
+    processes += [(f"worker {worker.id} of {x.name}", worker) for x in rank.loaders for worker in x.workers]
+    longest = sorted(processes, key=lambda pair: -(pair[1].for_s or 0))
+    places = [f"{name}: {p.frame.file}:{p.frame.line} {p.frame.function}" for name, p in longest if p.frame]
+    lines = [line for place in places[:most] for line in wrapped(place, width)]
+    return [rule("Lines last seen", width), *lines] if lines and rank.status == "died" else []
 
 
 def _totals(rank: Rank, width: int) -> list[Line]:
@@ -82,7 +79,7 @@ def report(snapshot: Snapshot, width: int) -> list[Line]:
         lines += dashboard.printed_panels(rank, loader, choices, width, only_its_own=loader is not in_full[0])
     lines += fetching.hot_lines(rank.hot_lines[:HOT_LINES], width, sources_below=False)
     if snapshot.ended and rank.hooked:
-        lines += _last_places(rank, width) if rank.status == "died" else []
+        lines += last_places(rank, width)
         lines += _totals(rank, width)
     if snapshot.findings or snapshot.earlier or rank.stack_problem or rank.notes:
         lines += findings.findings(snapshot, width)

@@ -149,9 +149,9 @@ class Link:
             began = time.monotonic()
             self._problem = self._stream()
             failures = 1 if self._heard_at - began >= STEADY_AFTER_S else failures + 1
-            if self._problem == OTHER_VERSION or (pause_s := self.transport.pause_s(failures)) is None:
+            if self._problem == OTHER_VERSION or (rest_s := self.transport.rest_s(failures)) is None:
                 return
-            self._closed.wait(pause_s)
+            self._closed.wait(rest_s)
 
     def _stream(self) -> str:
         """Returns why it ended."""

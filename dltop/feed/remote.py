@@ -14,7 +14,6 @@ from dltop.feed import merging
 from dltop.feed.base import Feed, Patience, Scope
 from dltop.feed.link import Link, Plan, ask
 from dltop.feed.transports import Transport
-from dltop.record.gate import masked
 from dltop.snapshot.schema import Dumps, PastFinding, ProcessDump, Rank, Snapshot
 from dltop.tune.what_if import Tuning
 
@@ -80,7 +79,6 @@ class RemoteFeed(Feed):
                 found = [dump._replace(host=host) for dump in ask(link.transport, Dumps, arguments).processes]
             except DltopError as error:
                 return [ProcessDump(-1, None, "processes", problem=str(error), host=host)]
-            found = masked(found, but="variables" if scope.unmasked else "")  # its dltop may be older
             # A fresh look has had no time to tell a stall, which the stream has.
             stalled = stalled_on(link)
             return [d for dump in found if scope.holds(d := dump._replace(stalled=dump.stalled or dump.pid in stalled))]

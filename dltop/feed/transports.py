@@ -30,8 +30,8 @@ OUTLAST_A_CUT = ("-oServerAliveInterval=60", "-oServerAliveCountMax=1440")
 # Any other version refuses this flag, and names it as it does.
 VERSION_FLAG = "--only-version"
 SLURM_TIMEOUT_S = 20
-# The pause after a failure doubles up to these. Each srun uses up one of the job's steps, so it is not tried for ever.
-LONGEST_SSH_PAUSE_S, LONGEST_SRUN_PAUSE_S, MOST_SRUNS = 60.0, 600.0, 16
+# The rest after a failure doubles up to these. Each srun uses up one of the job's steps, so it is not tried for ever.
+LONGEST_SSH_REST_S, LONGEST_SRUN_REST_S, MOST_SRUNS = 60.0, 600.0, 16
 
 
 class Transport(NamedTuple):
@@ -66,12 +66,12 @@ class Transport(NamedTuple):
         words = [SSH_NAME, *options, *self.prefix[1:], command]
         return subprocess.Popen(words, executable="ssh", stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True)
 
-    def pause_s(self, failures: int) -> float | None:
+    def rest_s(self, failures: int) -> float | None:
         """Before the next attempt, after so many in a row have failed. None means no more."""
         doubled = 2.0 ** min(failures - 1, 16)
         if not self.logs_in:
-            return min(2 * doubled, LONGEST_SRUN_PAUSE_S) if failures < MOST_SRUNS else None
-        return min(doubled, LONGEST_SSH_PAUSE_S)
+            return min(2 * doubled, LONGEST_SRUN_REST_S) if failures < MOST_SRUNS else None
+        return min(doubled, LONGEST_SSH_REST_S)
 
 
 def _tell_of_staying() -> None:

@@ -80,16 +80,14 @@ class Helpers:
         threads = procfs.thread_ids(pid)
         for thread in threads:
             cpu_s = sum(procfs.schedule(pid, thread) or ())
-            uses[Helper(thread)] = _Use(cpu_s, *_transferred(f"/proc/{pid}/task/{thread}/io"))
+            uses[Helper(thread)] = _Use(cpu_s, *_transferred(pid, thread))
         family = [child for thread in threads for child in procfs.children(pid, thread)]
         for child in family:
             if len(uses) - len(threads) < MOST_CHILDREN and (stat := procfs.stat(child)):
                 if stat.name == procfs.WORKER_NAME and stat.parent == pid:  # the rules for loaders judge these
                     continue
                 helper = Helper(child, stat.started_s)
-                uses[helper] = _Use(
-                    stat.cpu_s + stat.reaped_cpu_s, *_transferred(f"/proc/{child}/io"), _steps_of(child)
-                )
+                uses[helper] = _Use(stat.cpu_s + stat.reaped_cpu_s, *_transferred(child), _steps_of(child))
                 if not self._is_usual(helper, trainer):
                     family += [pid for thread in procfs.thread_ids(child) for pid in procfs.children(child, thread)]
         (then, before), self._last = self._last or (now, {}), (now, uses)
@@ -115,10 +113,10 @@ class Helpers:
         return advanced
 
 
-def _transferred(path: str) -> tuple[int, int]:
+def _transferred(pid: int, thread: int | None = None) -> tuple[int, int]:
     """Bytes and calls."""
-    counts = procfs.counters(path)
-    return counts.get("rchar", 0) + counts.get("wchar", 0), counts.get("syscr", 0) + counts.get("syscw", 0)
+    counts = procfs.transferred(pid, thread)
+    return (counts.read + counts.written, counts.calls) if counts else (0, 0)
 
 
 def _open_files(pid: int) -> dict[str, str]:

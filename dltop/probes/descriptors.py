@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import random
 import re
+import resource
 from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Literal, NamedTuple
-
-import psutil
 
 from dltop.probes import procfs
 
@@ -42,8 +41,8 @@ def census(pid: int) -> Census | None:
     if not paths:
         return None
     limit = None
-    with suppress(psutil.Error, OSError):
-        limit = max(0, psutil.Process(pid).rlimit(psutil.RLIMIT_NOFILE)[0]) or None  # -1 is no limit
+    with suppress(OSError):
+        limit = max(0, resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]) or None  # -1 is no limit
     sample = random.sample(paths, min(len(paths), LINKS_READ)) if len(paths) >= WORTH_NAMING else []
     targets = [target for target in map(procfs.link, sample) if target]
     return Census(len(paths), limit, grouped(targets, len(paths) / max(1, len(sample))))

@@ -11,7 +11,7 @@ from dltop.probes import procfs
 
 
 def core_times() -> dict[int, tuple[int, int]]:
-    """Idle and total ticks for each online core, by its number. psutil's list loses the numbers."""
+    """Idle and total ticks for each online core, by its number."""
     times = {}
     for line in procfs.read("/proc/stat", 1 << 17).splitlines()[1:]:
         if not line.startswith(b"cpu"):
@@ -53,6 +53,5 @@ def memory() -> MachineMemory | None:
     kibibytes = procfs.counters("/proc/meminfo")
     if "MemAvailable" not in kibibytes:
         return None
-    # psutil takes every page for 4 KiB, which is wrong on many ARM servers.
     swapped_in = procfs.counters("/proc/vmstat").get("pswpin", 0) if kibibytes.get("SwapTotal") else 0
     return MachineMemory(kibibytes["MemTotal"] << 10, kibibytes["MemAvailable"] << 10, swapped_in * procfs.PAGE)

@@ -1,4 +1,4 @@
-"""Facts about one process, from psutil where it has them.
+"""What /proc reads out of a process's own memory.
 
 Reading a process's maps, command line or environment takes a lock of its memory, and can block. Do that in the
 background.
@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
-
-import psutil
+from typing import NamedTuple
 
 from dltop.probes import procfs
 from dltop.record import names
 
-T = TypeVar("T")
 _SMAPS = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"  # the first came with Linux 4.14
 _SIZE = re.compile(rb"^(\w+): +(\d+) kB$", re.MULTILINE)
 _TORCH_SEGMENT = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) .* /dev/shm/torch_", re.MULTILINE)
@@ -32,7 +29,6 @@ class Private(NamedTuple):
 
 
 def private_memory(pid: int) -> Private | None:
-    """psutil leaves out Shared_Dirty, without which a mapped file's pages look like copies."""
     sizes: Counter[bytes] = Counter()
     for name, kibibytes in _SIZE.findall(_whole(pid, _SMAPS)):
         sizes[name] += int(kibibytes) << 10
@@ -40,20 +36,10 @@ def private_memory(pid: int) -> Private | None:
     return Private(uss, sizes[b"Pss"], sizes[b"Swap"], sizes[b"Shared_Dirty"]) if sizes[b"Rss"] else None
 
 
-def handle(pid: int) -> psutil.Process | None:
-    with suppress(psutil.Error):
-        return psutil.Process(pid)
-    return None
-
-
-def _ask(process: psutil.Process | None, question: Callable[[psutil.Process], T]) -> T | None:
-    with suppress(psutil.Error, OSError):
-        return question(process) if process else None
-    return None
-
-
 def command_line(pid: int) -> list[str]:
-    return _ask(handle(pid), psutil.Process.cmdline) or []
+    """A process that has set its own title has it all in one word."""
+    words = os.fsdecode(_whole(pid, "cmdline")).rstrip("\0").split("\0")
+    return words if len(words) > 1 else words[0].split()
 
 
 def input_of(stat: procfs.Stat) -> str | None:
@@ -63,17 +49,7 @@ def input_of(stat: procfs.Stat) -> str | None:
 
 
 def environment(pid: int) -> dict[str, str]:
-    return _ask(handle(pid), psutil.Process.environ) or {}
-
-
-def owner(pid: int) -> int | None:
-    return _ask(handle(pid), lambda process: process.uids().real)
-
-
-def resident(process: psutil.Process | None) -> tuple[int, int] | None:
-    """Resident bytes, and those of them that no file backs."""
-    memory = _ask(process, psutil.Process.memory_info)
-    return memory and (memory.rss, memory.rss - memory.shared)
+    return dict(entry.partition("=")[::2] for entry in os.fsdecode(_whole(pid, "environ")).split("\0") if entry)
 
 
 def _whole(pid: int, name: str) -> bytes:
@@ -103,25 +79,20 @@ def has_torch(pid: int) -> bool:
 
 
 class Holdings(NamedTuple):
-    descriptors: int
-    descriptor_limit: int | None
     segments: int  # tensors' shared-memory segments that the process has mapped
     segment_bytes: int
     uses_gpu: bool
 
 
 def holdings(pid: int) -> Holdings | None:
-    descriptors, maps = _ask(handle(pid), psutil.Process.num_fds), _whole(pid, "maps")
-    if descriptors is None or not maps:
-        return None
-    limit = _ask(handle(pid), lambda process: max(0, process.rlimit(psutil.RLIMIT_NOFILE)[0]))  # -1 is no limit
+    maps = _whole(pid, "maps")
     sizes = [int(end, 16) - int(start, 16) for start, end in _TORCH_SEGMENT.findall(maps)]
-    return Holdings(descriptors, limit or None, len(sizes), sum(sizes), b"/dev/nvidia-uvm" in maps)
+    return Holdings(len(sizes), sum(sizes), b"/dev/nvidia-uvm" in maps) if maps else None
 
 
 def shared_memory_mount(pid: int) -> tuple[int, int] | None:
     """Used and total bytes of the /dev/shm that the process sees."""
     with suppress(OSError):
-        space = psutil.disk_usage(f"/proc/{pid}/root/dev/shm")
+        space = shutil.disk_usage(f"/proc/{pid}/root/dev/shm")
         return (space.used, space.total) if space.total else None
     return None

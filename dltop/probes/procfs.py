@@ -58,7 +58,7 @@ class Stat(NamedTuple):
 
 
 def stat(pid: int, thread: int | None = None) -> Stat | None:
-    head, _, tail = read(f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat").rpartition(b")")
+    head, _, tail = read(f"{_folder(pid, thread)}/stat").rpartition(b")")
     fields = tail.split()
     if len(fields) < 20:
         return None
@@ -132,16 +132,34 @@ def schedule(pid: int, thread: int) -> tuple[float, float] | None:
     return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields and fields[0] != b"0" else None
 
 
+def resident(pid: int) -> tuple[int, int] | None:
+    return resident_in(read(f"/proc/{pid}/statm"))
+
+
+def resident_in(statm: bytes) -> tuple[int, int] | None:
+    """Resident bytes, and those of them that no file backs."""
+    pages = list(map(int, statm.split()))
+    return (pages[1] * PAGE, (pages[1] - pages[2]) * PAGE) if pages and pages[1] else None
+
+
 def anonymous_bytes(pid: int) -> int | None:
-    """Resident, and backed by no file."""
-    pages = list(map(int, read(f"/proc/{pid}/statm").split()))
-    return (pages[1] - pages[2]) * PAGE or None if pages else None
+    return (resident(pid) or (None, None))[1]
 
 
-def transferred(pid: int) -> tuple[int, int, int] | None:
-    """Bytes read by system calls, written by them, and fetched from storage."""
-    fields = read(f"/proc/{pid}/io").split()
-    return (int(fields[1]), int(fields[3]), int(fields[9])) if len(fields) > 9 else None
+class Transferred(NamedTuple):
+    read: int  # bytes, by system calls
+    written: int
+    from_storage: int
+    calls: int
+
+
+def transferred(pid: int, thread: int | None = None) -> Transferred | None:
+    counts = [int(field) for field in read(f"{_folder(pid, thread)}/io").split()[1::2]]
+    return Transferred(counts[0], counts[1], counts[4], counts[2] + counts[3]) if len(counts) > 4 else None
+
+
+def _folder(pid: int, thread: int | None) -> str:
+    return f"/proc/{pid}" if thread is None else f"/proc/{pid}/task/{thread}"
 
 
 def _status(pid: int, name: bytes) -> list[int]:
@@ -154,6 +172,10 @@ def _status(pid: int, name: bytes) -> list[int]:
 def own_view_of(pid: int) -> int:
     """The id that a process or thread has in its own PID namespace."""
     return (_status(pid, b"NSpid:") or [pid])[-1]
+
+
+def owner(pid: int) -> int | None:
+    return next(iter(_status(pid, b"Uid:")), None)
 
 
 def process_of(thread: int) -> int:

@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 import random
 import time
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
-import psutil
-
-from dltop.probes import peers, procfs, threads
+from dltop.probes import peers, procfs, sockets, threads
 from dltop.snapshot.schema import BlockedOn, BlockerKind
 
 # System call numbers, from the kernel's tables for each architecture.
@@ -116,11 +113,8 @@ def _by_channel(task: str) -> BlockerKind | None:
 
 def _peers(pid: int, descriptor: int | None) -> str | None:
     """The descriptor's peer or, where that is not known, every peer that the process has."""
-    with suppress(psutil.Error, OSError):
-        connections = psutil.Process(pid).net_connections("inet")
-        found = sorted({f"{c.raddr[0]}:{c.raddr[1]}" for c in connections if c.raddr and descriptor in (None, c.fd)})
-        return " or ".join(found[:PEERS_SHOWN] + ["another"] * (len(found) > PEERS_SHOWN)) or None
-    return None
+    found = sorted({f"{c.host}:{c.port}" for c in sockets.connections(pid) if descriptor in (None, c.descriptor)})
+    return " or ".join(found[:PEERS_SHOWN] + ["another"] * (len(found) > PEERS_SHOWN)) or None
 
 
 class Activity(NamedTuple):

@@ -42,6 +42,10 @@ class About(NamedTuple):
     own_start: int | None = None  # as in `ancestor_starts`
     hooked_late: bool = False  # by `dltop hook`
 
+    @property
+    def command(self) -> str:
+        return self.argv[0].rpartition("/")[2] if self.argv and self.argv[0] else "python"
+
 
 class Settings(NamedTuple):
     name: str = "loader"
@@ -265,6 +269,7 @@ class GeneratorUse(NamedTuple):
     states: tuple[str, ...]  # hashes: before its first batch, and after some
     unseeded: bool  # it went on from its first state, and so was not seeded anew
     is_global: bool = False
+    package: str | None = None  # of the object that holds it
 
 
 class MovedFile(NamedTuple):

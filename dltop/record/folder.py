@@ -72,6 +72,11 @@ def run_files(folder: str) -> list[tuple[str, os.stat_result]]:
     return sorted(found, key=lambda item: item[1].st_mtime_ns, reverse=True)
 
 
+def run_name(path: str) -> str:
+    """A run file and its copy have the same."""
+    return os.path.basename(path).removesuffix(PACKED_SUFFIX)
+
+
 def pid_of(path: str) -> int | None:
     """The PID, in its own namespace, of the process that made a run file."""
     match = RUN_NAME.search(os.path.basename(path))

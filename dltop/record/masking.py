@@ -244,7 +244,7 @@ def _file(text: str) -> str | None:
     if re.fullmatch(r"(\.{0,2}|~)/[\w./-]*|[a-z][\w+]*://[\w.:@/-]+", text):
         return path(text) if "://" in text or not _is_base64(text) else None
     is_short = re.fullmatch(r"[\w./-]+( [\w(][\w./()-]*){0,2}", text) and "." in text[-12:]
-    name = names.file_among([("path" if is_short else "", text)])
+    name = names.file_among([(names.OPENED if is_short else "", text)])
     return name and path(name)
 
 

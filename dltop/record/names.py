@@ -14,6 +14,7 @@ from itertools import islice, pairwise
 
 MAX_TEXT, MAX_NAME, MAX_WORDS, MAX_SPACES = 4096, 200, 128, 16
 CUT = "..."
+OPENED = "<opened>"  # stands for a variable where a text is known to name a file: the kernel or an open file says so
 # How sure it is that a text names the sample, from the least.
 NOTHING, KEY, BARE_URL, BARE_FILE, PATH, URL = range(6)
 
@@ -42,9 +43,6 @@ _NOT_DATA = re.compile(r"(?i)\.(py[cio]?|so|sh|pem|crt|key|netrc|lock|log|sock)$
 _STORE = re.compile(r"(?i)(s3[an]?|gc?s|az|abfss?|wasbs?|oss|r2|hdfs|dbfs|hf|file|zip|tar)://")
 _NOT_STORAGE = re.compile(r"(?i)(postgres|mysql|mongodb|redis|amqp|tcp|udp|socks|env)[\w+]*://")
 _PATTERN = re.compile(r"[*{}<>$`\"]|%0\dd|%[sd](?![0-9A-Fa-f])")
-_HOLDS_A_NAME = re.compile(r"(?i)(?<!pro)file|path|fname|(?<![a-z])ur[il]|shard|^__key__$|^f[pn]?$")
-_HOLDS_A_FOLDER = re.compile(r"(?i)(?<![a-z])(base(?!name)|root|dir|folder|prefix|endpoint)")
-
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash", "ksh")
 # What follows one of these is never the input.
 _OTHER_OPTION = re.compile(
@@ -54,7 +52,9 @@ _OTHER_OPTION = re.compile(
 
 def file_among(texts: Iterable[tuple[str, str]]) -> str | None:
     """Of variables and their texts, innermost first, the likeliest path, URL or key, without any login or query."""
-    return _shortened(_likeliest(_of_variable(variable, text) for variable, text in texts)[1])
+    rated = [_of_variable(variable, text) for variable, text in texts]
+    folders = {name[: slash.start()] for _, name in rated for slash in re.finditer("/(?=.)", name)}
+    return _shortened(_likeliest(each for each in rated if each[1].rstrip("/") not in folders)[1])
 
 
 def file_in_command(words: Iterable[str]) -> str | None:
@@ -97,15 +97,13 @@ def _of_variable(variable: str, text: str) -> tuple[int, str]:
         return NOTHING, ""
     if text.startswith("pipe:"):  # WebDataset's way to give a command
         return _of_command(shell_words(text[len("pipe:") :]))
-    hinted = bool(_HOLDS_A_NAME.search(variable)) and not _HOLDS_A_FOLDER.search(variable)
-    rating, name = _rated(text, hinted)
-    if rating == NOTHING and variable == "__key__" and re.fullmatch(r"[\w-]{1,64}", text):
-        return KEY, text
-    return (rating, name) if rating > BARE_URL or not _HOLDS_A_FOLDER.search(variable) else (NOTHING, "")
+    rating, name = _rated(text, variable == OPENED)
+    is_key = rating == NOTHING and variable == "__key__" and re.fullmatch(r"[\w/-]{1,64}", text)  # WebDataset's
+    return (KEY, text) if is_key and not _BASE64.fullmatch(text) else (rating, name)
 
 
-def _rated(text: str, hinted: bool) -> tuple[int, str]:
-    """`hinted` says that the variable's name promises a file. Without that, the text itself must look like one."""
+def _rated(text: str, is_a_file: bool) -> tuple[int, str]:
+    """Unless it is known to be a file's, the text itself must look like that."""
     if not ("/" in text or "." in text) or text.count(" ") > MAX_SPACES:
         return NOTHING, ""
     if not text.isprintable() or text.startswith(("data:", "-", " ")):
@@ -119,14 +117,14 @@ def _rated(text: str, hinted: bool) -> tuple[int, str]:
     is_data = bool(suffix) and is_data_file(path)
     rooted = bool(re.match(r"/|\.\.?/|~/|[A-Za-z]:[\\/]|\\\\", name) or (scheme and " " not in name[: scheme.end()]))
     # A sentence may begin with a URL, or end with a file's name. A space is never part of a web address.
-    if " " in text and not (is_data and (rooted or hinted) and not name.startswith("http") and ": " not in text):
+    if " " in text and not (is_data and (rooted or is_a_file) and not name.startswith("http") and ": " not in text):
         return NOTHING, ""
     if scheme:
         return (URL if suffix else BARE_URL, name) if path.strip("/") and rooted else (NOTHING, "")
     in_folder = "/" in name or "\\" in name
-    if is_data or (suffix and in_folder and (rooted or hinted)):
+    if is_data or (suffix and in_folder and (rooted or is_a_file)):
         return PATH if in_folder else BARE_FILE, name
-    is_key = hinted and "/" in name.strip("/") and re.fullmatch(r"[\w./-]+", name) and len(name) <= MAX_NAME
+    is_key = is_a_file and "/" in name.strip("/") and re.fullmatch(r"[\w./-]+", name) and len(name) <= MAX_NAME
     return (KEY, name) if is_key and not _BASE64.fullmatch(name) else (NOTHING, "")
 
 

@@ -15,7 +15,7 @@ class Seat(NamedTuple):
     job: str = ""
 
 
-def place_from(environment: Mapping[str, str]) -> Seat:
+def seat_from(environment: Mapping[str, str]) -> Seat:
     def number(*names: str) -> int | None:
         values = (environment.get(name, "").strip() for name in names)
         return next((int(value) for value in values if value.isdecimal() and len(value) < 10), None)

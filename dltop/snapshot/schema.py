@@ -317,6 +317,7 @@ class CopiedGenerator(NamedTuple):
     name: str
     workers: int  # that draw the same numbers from it
     is_global: bool = False
+    package: str | None = None  # of the object that holds it
 
 
 class SharedFile(NamedTuple):

@@ -8,10 +8,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from dltop.snapshot.schema import Frame, Worker
-from dltop.stacks.origins import is_in, is_third_party, package_of
+from dltop.stacks.origins import is_in, is_third_party, is_worker_loop, package_of
 from dltop.stacks.step_lines import WAITS
 
-WORKER_LOOP = "_worker_loop"
 MAX_CALLS = 16
 _COLLECTIVE = re.compile(
     r"_?(all_\w+|reduce\w*|broadcast\w*|gather\w*|scatter\w*|(monitored_|store_based_)?barrier|send\w*|recv\w*"
@@ -90,7 +89,7 @@ def located(worker: Worker, stack: Sequence[Frame]) -> Worker:
 
 
 def is_worker(frames: Sequence[Frame | SpyFrame]) -> bool:
-    return any(frame.function == WORKER_LOOP for frame in frames)
+    return any(is_worker_loop(frame.file, frame.function) for frame in frames)
 
 
 def waits_for_another(frames: Sequence[Frame]) -> bool:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from dltop.record.documents import SavedFrame
 from dltop.stacks.origins import LOADERS, is_in, package_of
-from dltop.stacks.step_lines import Sign, is_transparent, signs_of
+from dltop.stacks.step_lines import WAITS, Sign, is_transparent, signs_of
 
 
 class SpineCall(NamedTuple):
@@ -73,7 +73,8 @@ def makes_input(branch: Branch, runs: bool, is_late: bool, on_gpu: bool) -> bool
     signs, position = signs_of(file for file, _, _ in branch.below), branch.position
     if signs & (Sign.MODEL | Sign.SAVING | Sign.COLLECTIVE):
         return False
-    if Sign.WAIT in signs and not any(function.startswith(("put", "send")) for _, _, function in branch.below):
+    gives = any(is_in(file, *WAITS) and function.startswith(("put", "send")) for file, _, function in branch.below)
+    if Sign.WAIT in signs and not gives:
         return True
     files = [file for file, _, function in branch.below if not is_transparent(file, function)]
     in_library = bool(files) and package_of(files[-1]) not in (None, "torch")

@@ -44,3 +44,7 @@ def package_of(file: str) -> str | None:
 def is_third_party(file: str) -> bool:
     """Installed, and neither torch nor dltop."""
     return bool(_INSTALLED.search(file)) and package_of(file) not in ("dltop", *_MARKS)
+
+
+def is_worker_loop(file: str, function: str) -> bool:
+    return function == "_worker_loop" and is_in(file, *LOADERS)

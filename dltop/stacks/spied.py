@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dltop.snapshot.schema import Frame, Phase
-from dltop.stacks.frames import WORKER_LOOP, SpyFrame, is_worker, name_of
+from dltop.stacks.frames import SpyFrame, is_worker, name_of
 from dltop.stacks.origins import FETCHER, HOOK, LOADERS, is_in
 
 
@@ -17,7 +17,7 @@ def frames_of(frames: Sequence[SpyFrame]) -> tuple[Frame, ...]:
 def live_part(frames: Sequence[SpyFrame]) -> Sequence[SpyFrame]:
     """A forked child still carries its parent's frames beneath its own."""
     for depth, frame in enumerate(frames):
-        if frame.function == WORKER_LOOP or (is_in(frame.file, "multiprocessing/") and name_of(frame) == "_bootstrap"):
+        if is_worker([frame]) or (is_in(frame.file, "multiprocessing/") and name_of(frame) == "_bootstrap"):
             return frames[: depth + 1]
     return frames
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dltop.stacks.origins import LOADERS, is_in, is_third_party, library_path, package_of
+from dltop.stacks.origins import LOADERS, is_in, is_third_party, package_of
 
 COLLATE, COLLECTING = "collate", "garbage collection"
 OBJECT_CALLS = ("__call__", "forward")
@@ -15,7 +14,7 @@ DATASET_CALLS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 # These only pass samples along, to the user's functions among others.
 _PLUMBING = *LOADERS, "datasets/", "webdataset/", "accelerate/"
 _DISPATCH = "torch/nn/modules/module.py", "torch/utils/_contextlib.py", "contextlib.py", "functools.py"
-_HOLDS_A_DATASET = re.compile(r"dataset|/data/", re.IGNORECASE)  # of a library's modules
+_DATASETS = "torchvision/datasets/", "torchaudio/datasets/", "timm/data/"  # the user's own often wraps one of these
 
 
 class Call(NamedTuple):
@@ -24,6 +23,7 @@ class Call(NamedTuple):
     function: str
     owner: str | None = None  # the class of `self`
     yields: bool = False
+    leads: bool = False  # no code of the user's lies between torch's `fetch` and it
 
 
 class Found(NamedTuple):
@@ -35,11 +35,10 @@ class Found(NamedTuple):
     calling_package: str | None
 
 
-@functools.lru_cache(maxsize=2048)
-def _passes_on(file: str, function: str) -> bool:
-    library = library_path(file)
+def _passes_on(call: Call) -> bool:
+    file, function, library = call.file, call.function, package_of(call.file)
     if function in DATASET_CALLS:  # an array or a table has these too
-        return not library or bool(_HOLDS_A_DATASET.search(library)) or is_in(file, *_PLUMBING)
+        return not library or call.leads or is_in(file, *_DATASETS, *_PLUMBING)
     if function.startswith("<") or (library and function in ("default_loader", "wrapper", "wrapped_function")):
         return True
     return is_in(file, *_PLUMBING, *_DISPATCH)
@@ -58,7 +57,7 @@ def _holds_the_next(call: Call, below: Sequence[Call]) -> bool:
         return False
     if package_of(call.file):
         return any(_is_transform(inner) or package_of(inner.file) is None for inner in below)
-    called = next((inner for inner in below if not _passes_on(inner.file, inner.function)), None)
+    called = next((inner for inner in below if not _passes_on(inner)), None)
     return called is not None and _is_transform(called) and called.owner != call.owner  # not its own base class
 
 
@@ -79,7 +78,7 @@ def _stage(calls: Sequence[Call]) -> tuple[Call, Call | None]:
     """The stage, and the user's next function below it."""
     containers = (depth for depth, call in enumerate(calls) if _holds_the_next(call, calls[depth + 1 :]))
     below = calls[max(containers, default=-1) + 1 :]
-    named = [call for call in below if not call.yields and not _passes_on(call.file, call.function)]
+    named = [call for call in below if not call.yields and not _passes_on(call)]
     callers = below[: below.index(named[0])] if named else below
     caller = next((c for c in reversed(callers) if c.function[0] != "<" and not is_in(c.file, *_DISPATCH)), None)
     if not named:
@@ -97,13 +96,14 @@ def _stage(calls: Sequence[Call]) -> tuple[Call, Call | None]:
 
 def find(calls: Sequence[Call], collating: bool) -> Found:
     """`calls` runs from the outermost, and begins with torch's `fetch`."""
-    stage, inner = _stage(calls)
     own = [depth for depth, call in enumerate(calls) if call.line and package_of(call.file) is None]
+    calls = [call._replace(leads=not own or depth < own[0]) for depth, call in enumerate(calls)]
+    stage, inner = _stage(calls)
     below = [
         call
         for depth, call in enumerate(calls)
         if own and depth > own[-1]
-        if not _passes_on(call.file, call.function) and not _holds_the_next(call, calls[depth + 1 :])
+        if not _passes_on(call) and not _holds_the_next(call, calls[depth + 1 :])
     ]
     return Found(
         stage=COLLATE if collating else name_of(stage),

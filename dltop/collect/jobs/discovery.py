@@ -13,7 +13,7 @@ from dltop.probes import process, procfs
 from dltop.probes.procfs import WORKER_NAME, Stat
 from dltop.record import folder
 from dltop.record.gate import masked_text
-from dltop.record.ranks import Seat, place_from
+from dltop.record.ranks import Seat, seat_from
 from dltop.record.reader import RunFileError, RunReader
 from dltop.stacks.origins import is_in
 
@@ -29,7 +29,7 @@ class Member(NamedTuple):
 
     stat: Stat
     run_path: str | None
-    place: Seat
+    seat: Seat
     command: str
     has_torch: bool = True
     workers: tuple[Stat, ...] = ()  # named so by torch
@@ -145,7 +145,7 @@ class Tree:
         for stat in pythons:
             environment = process.environment(stat.pid)
             if "RANK" in environment or "LOCAL_RANK" in environment:
-                ranks.setdefault(place_from(environment).rank, stat)
+                ranks.setdefault(seat_from(environment).rank, stat)
         return list(ranks.values()) or [s for s in pythons if process.has_torch(s.pid)][:1] or pythons[:1]
 
     def _is_own_python(self, stat: Stat) -> bool:
@@ -158,16 +158,15 @@ class Tree:
         if run_path:
             with suppress(RunFileError), closing(RunReader(run_path)) as reader:
                 if about := reader.about.value:
-                    place = Seat(about.rank, about.world_size, about.local_world_size, about.job)
-                    command = os.path.basename(about.argv[0]) if about.argv else ""
-                    member = Member(stat, run_path, place, command or "python", True, tuple(workers), others)
+                    seat = Seat(about.rank, about.world_size, about.local_world_size, about.job)
+                    member = Member(stat, run_path, seat, about.command, True, tuple(workers), others)
                     return member._replace(provisional=reader.words.provisional == 1, children=children)
         suspects = () if workers else tuple(other for other in others if self._is_own_python(other))
         environment = process.environment(stat.pid)
         return Member(
             stat,
             run_path,
-            place_from(environment),
+            seat_from(environment),
             _command(stat.pid),
             has_torch=bool(workers) or process.has_torch(stat.pid),
             workers=tuple(workers),
@@ -182,17 +181,17 @@ class Tree:
     def job_of(self, root: int) -> list[Member]:
         """The members under `root`, and the other ranks of the same job on this host."""
         members = {member.stat.pid: member for member in self.members_under(root)}
-        jobs = {m.place.job for m in members.values() if m.place.world_size > len(members) and m.place.job}
+        jobs = {m.seat.job for m in members.values() if m.seat.world_size > len(members) and m.seat.job}
         if jobs:
             parent = self.table[root].parent
             nearby = [parent, *(stat.pid for stat in self._children[parent]), *_pids_with_run_files()]
             for pid in dict.fromkeys(nearby):
-                if pid not in members and pid in self.table and process.owner(pid) == process.owner(root):
+                if pid not in members and pid in self.table and procfs.owner(pid) == procfs.owner(root):
                     for member in self.members_under(pid) if self._is_own_python(self.table[pid]) else ():
-                        taken = any(other.place.rank == member.place.rank for other in members.values())
+                        taken = any(other.seat.rank == member.seat.rank for other in members.values())
                         if (
-                            member.place.job in jobs
-                            and member.place.world_size > 1
+                            member.seat.job in jobs
+                            and member.seat.world_size > 1
                             and not (taken and member.provisional)
                         ):
                             members.setdefault(member.stat.pid, member)
@@ -211,11 +210,9 @@ def _with_late_ranks(sure: list[Member], found: list[Member]) -> list[Member]:
     members = list(sure)
     for member in found:
         peers = [
-            m.place.rank
-            for m in members
-            if (m.place.job, m.place.world_size) == (member.place.job, member.place.world_size)
+            m.seat.rank for m in members if (m.seat.job, m.seat.world_size) == (member.seat.job, member.seat.world_size)
         ]
-        if member.place.world_size > 1 and peers and member.place.rank not in peers:
+        if member.seat.world_size > 1 and peers and member.seat.rank not in peers:
             members.append(member)
     return members
 
@@ -235,7 +232,7 @@ def attach(pid: int) -> tuple[Stat, list[Member]]:
     root = tree.table[tree.trainer_of(stat.pid)]
     if members := [m for m in tree.job_of(root.pid) if _may_inspect(m.stat.pid)]:
         return root, members
-    owner = process.owner(root.pid)
+    owner = procfs.owner(root.pid)
     if not _may_inspect(root.pid) and os.geteuid() != 0:
         if owner != os.geteuid():
             raise DltopError(f"PID {pid} belongs to {_user_name(owner)}: run dltop as that user, or with sudo")
@@ -266,7 +263,7 @@ class FoundJob(NamedTuple):
 def own_jobs(slurm_job: str | None = None) -> list[FoundJob]:
     """This user's processes that have a run file or DataLoader workers, grouped into jobs."""
     tree = Tree()
-    mine = [stat for stat in tree.table.values() if not stat.ended and process.owner(stat.pid) == os.geteuid()]
+    mine = [stat for stat in tree.table.values() if not stat.ended and procfs.owner(stat.pid) == os.geteuid()]
     trainers = {
         tree.trainer_of(stat.pid) if stat.name == WORKER_NAME else stat.pid
         for stat in mine
@@ -281,7 +278,7 @@ def own_jobs(slurm_job: str | None = None) -> list[FoundJob]:
         if slurm_job is None or process.environment(pid).get("SLURM_JOB_ID") == slurm_job:
             for member in tree.members_under(pid):
                 if member.stat.pid == pid and tree.table[pid].name != WORKER_NAME:
-                    jobs[(member.place.world_size > 1 and member.place.job) or pid].append(member)
+                    jobs[(member.seat.world_size > 1 and member.seat.job) or pid].append(member)
     return [
         FoundJob(
             members[0].stat.pid,

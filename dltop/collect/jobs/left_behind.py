@@ -39,7 +39,7 @@ def _worker_pids(run: Run) -> set[int]:
 def _writer_of(run: Run) -> int | None:
     """The PID, as seen from here, of the process that still writes the file, or the one that this is a copy of."""
     if run.path.endswith(folder.PACKED_SUFFIX):
-        name = os.path.basename(run.path).removesuffix(folder.PACKED_SUFFIX)
+        name = folder.run_name(run.path)
         visible = run.is_open_ended and run.about.boot == clock.boot_id()
         pids = () if not visible else [run.pid] if run.shares_our_pids else procfs.process_table()
         return next((pid for pid in pids if name in procfs.link(run_file_of(pid) or "")), None)

@@ -113,7 +113,7 @@ def in_folders(places: Iterable[str]) -> list[Run]:
     runs: dict[str, Run] = {}
     for place in places:
         for path, _ in folder.run_files(place):
-            name = os.path.basename(path).removesuffix(folder.PACKED_SUFFIX)
+            name = folder.run_name(path)
             with suppress(RunFileError):
                 runs[name] = runs.get(name) or read(path)
     eventful = (run for run in runs.values() if not (run.provisional and run.ended_well))

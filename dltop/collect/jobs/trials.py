@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from typing import Literal
 
@@ -47,7 +46,7 @@ def trial(job: Job) -> Trial:
         summary=_failure(shown) if failed else "how it ended was not seen" if state == "gone" else asked_to_end,
         pid=shown.pid,
         host=about.host,
-        command=os.path.basename(about.argv[0]) if about.argv else "python",
+        command=about.command,
         ranks=len(job),
         started_at=started_at,
         seconds=max(run.last_wall for run in job) - started_at,
@@ -81,7 +80,7 @@ class FailedTrials:
         found: list[Run] = []
         for place in (*folder.folders(), copies.place()):
             for path, _ in reversed(folder.run_files(place)):
-                if (name := os.path.basename(path).removesuffix(folder.PACKED_SUFFIX)) in self._settled:
+                if (name := folder.run_name(path)) in self._settled:
                     continue
                 with suppress(RunFileError):
                     run = headers.read(path)

@@ -18,7 +18,7 @@ def with_awaited_file(worker: Worker) -> Worker:
     if blocked.writing:  # what it writes to is not the sample's source
         return worker
     path = (blocked.detail or "").removesuffix(" (deleted)") if blocked.kind in ("file", "disk", "pipe") else ""
-    file = names.file_among([("path", path)]) or (peer.file if peer else None) or worker.file
+    file = names.file_among([(names.OPENED, path)]) or (peer.file if peer else None) or worker.file
     # In `curl URL | gzip -d`, the process at the pipe's other end is not the one that was given the name.
     given = {each.file for each in worker.children if each.file} if child else set()
     return worker._replace(file=file or (given.pop() if len(given) == 1 else None))

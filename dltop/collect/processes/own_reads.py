@@ -22,10 +22,10 @@ class OwnReads:
         if self._hook_thread is None and (stat.threads != self._threads_searched or age_s < YOUNG_S):
             self._threads_searched = stat.threads
             self._hook_thread = next((thread for thread in procfs.thread_ids(pid) if _is_hooks(pid, thread)), None)
-        fields = procfs.read(f"/proc/{pid}/task/{self._hook_thread}/io").split() if self._hook_thread else []
+        hooks = procfs.transferred(pid, self._hook_thread) if self._hook_thread else None
         # The hook may read between the two readings. A count that fell for that reason would give no rate.
-        self._read = max(self._read, total[0] - (int(fields[1]) if len(fields) > 1 else 0))
-        return self._read, total[1], total[2]
+        self._read = max(self._read, total.read - (hooks.read if hooks else 0))
+        return self._read, total.written, total.from_storage
 
 
 def _is_hooks(pid: int, thread: int) -> bool:

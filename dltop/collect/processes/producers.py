@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from dltop.collect.processes.family import Family
 from dltop.measure.series import Rate
 from dltop.probes import procfs
@@ -17,21 +19,32 @@ def _placed(worker: Worker, stack: tuple[Frame, ...]) -> Worker:
     return frames.located(worker, stack)._replace(state=phase, phase=phase) if phase else worker  # type: ignore[arg-type]
 
 
+class ThreadRates:
+    """Of the training process's threads, by the job's own numbers for them."""
+
+    def __init__(self) -> None:
+        self._rates: dict[int, Rate] = {}
+
+    def keep_to(self, threads: Iterable[int]) -> None:
+        self._rates = {own: self._rates.get(own) or Rate(RATE_WINDOW_S) for own in threads}
+
+    def measured(self, row: Worker, own: int, family: Family, now: float) -> Worker:
+        rate, schedule = self._rates[own], procfs.schedule(family.main.pid, family.thread(own))
+        rate.add(now, (schedule[0], sum(schedule)) if schedule else (None, None))
+        cores = rate.per_s(0)
+        return row._replace(pid=family.main.pid, cpu_percent=cores and cores * 100, runnable_fraction=rate.per_s(1))
+
+
 class Producers:
     def __init__(self, family: Family) -> None:
-        self._family = family
-        self._rates: dict[int, Rate] = {}
+        self._family, self._rates = family, ThreadRates()
 
     def threads(self, known: dict[int, tuple[Worker, tuple[Frame, ...]]], now: float) -> list[Worker]:
         """`known` has each one's row and saved stack, by the job's own number for it."""
-        self._rates, rows = {own: self._rates.get(own) or Rate(RATE_WINDOW_S) for own in known}, []
-        for own, (worker, stack) in known.items():
-            rate, schedule = self._rates[own], procfs.schedule(self._family.main.pid, self._family.thread(own))
-            rate.add(now, (schedule[0], sum(schedule)) if schedule else (None, None))
-            cores = rate.per_s(0)
-            worker = worker._replace(cpu_percent=cores and cores * 100, runnable_fraction=rate.per_s(1))
-            rows.append(_placed(worker._replace(pid=self._family.main.pid), stack))
-        return rows
+        self._rates.keep_to(known)
+        return [
+            _placed(self._rates.measured(row, own, self._family, now), stack) for own, (row, stack) in known.items()
+        ]
 
     def children(self, still_since: float | None) -> list[Worker]:
         """Once the loop stands still, the stacks of the busiest are read too."""

@@ -107,8 +107,6 @@ class Resources:
             oom_kills=self.oom_kills(),
             shm_used_bytes=shm[0] if shm else None,
             shm_total_bytes=shm[1] if shm else None,
-            descriptors=held.descriptors if held else None,
-            descriptor_limit=held.descriptor_limit if held else None,
             shared_tensors=held.segments if held else None,
             shared_tensor_bytes=held.segment_bytes if held else None,
             shared_tensor_trend=self._segments.trend,

@@ -6,7 +6,7 @@ import os
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from dltop.probes import machine, procfs
+from dltop.probes import machine, process, procfs
 from dltop.probes.background import Background
 from dltop.snapshot.schema import Process
 
@@ -90,5 +90,5 @@ def _viewer(processes: dict[int, procfs.Stat]) -> set[int]:
 
 def _script(pid: int) -> str | None:
     """Only the name of its Python script, since another's arguments may hold secrets."""
-    words = os.fsdecode(procfs.read(f"/proc/{pid}/cmdline")).split("\0")[1:3]
+    words = process.command_line(pid)[1:3]
     return next((os.path.basename(word) for word in words if word.endswith(".py") and word[0] != "-"), None)

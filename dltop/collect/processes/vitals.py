@@ -17,6 +17,7 @@ from dltop.probes import process, procfs, waiting
 from dltop.probes.pyspy import SpyThread
 from dltop.snapshot.schema import BlockedOn, Frame
 from dltop.stacks import frames, spied
+from dltop.stacks.origins import is_in
 
 RATE_WINDOW_S = 3.0
 # Reading private memory takes a lock that the job needs, so it is done often only while it grows.
@@ -42,7 +43,7 @@ class Vitals:
         self.exit_code: int | None = None
         self.rss: int | None = None
         self.rss_growth, self._uss_growth, self._copying = Growth(), Growth(), Growth()
-        self._probes, self._process = probes, process.handle(stat.pid)
+        self._probes = probes
         self._rates = Rate(RATE_WINDOW_S)
         self._ran: float | None = None
         self._ran_at = self._worked_at = self._now = self._unstopped_at = time.monotonic()
@@ -86,7 +87,7 @@ class Vitals:
             self._worked_at = now
         if stat.state not in "Tt":
             self._unstopped_at = now
-        if resident := process.resident(self._process):
+        if resident := procfs.resident(self.pid):
             self.rss = resident[0]
             self.rss_growth.add(now, resident[1])
 
@@ -161,7 +162,7 @@ class Vitals:
 
     def blocked_on(self, since: float, stack: tuple[Frame, ...], thread: int | None = None) -> BlockedOn | None:
         thread = thread or self.thread
-        in_subprocess = any(frame.file.endswith("/subprocess.py") for frame in stack[:3])
+        in_subprocess = any(is_in(frame.file, "subprocess.py") for frame in stack[:3])
         probe = partial(waiting.blocker, self.pid, thread, in_subprocess)
         reading = self._probes.blockers.reading((self.pid, thread, in_subprocess), probe, BLOCKER_EVERY_S)
         if not reading or not reading.value or reading.at < since:
@@ -171,7 +172,7 @@ class Vitals:
         if found.kind in ("poll", "sleep") and in_subprocess and self._children:
             return found._replace(kind="child")
         # A socket with a timeout waits in poll.
-        if found.kind == "poll" and stack and os.path.basename(stack[0].file) in SOCKET_MODULES:
+        if found.kind == "poll" and stack and is_in(stack[0].file, *SOCKET_MODULES):
             return found._replace(kind="socket")
         return found
 

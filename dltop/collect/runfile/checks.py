@@ -65,7 +65,7 @@ def _copied(uses: Sequence[GeneratorUse]) -> tuple[CopiedGenerator, ...]:
             alike = {
                 n for pair in combinations(range(len(same)), 2) if _draw_alike(*(same[n] for n in pair)) for n in pair
             }
-            latest[name] = CopiedGenerator(name, len(alike), same[0].is_global)
+            latest[name] = CopiedGenerator(name, len(alike), same[0].is_global, same[0].package)
     return tuple(generator for generator in latest.values() if generator.workers)[:GENERATORS_LISTED]
 
 

@@ -98,7 +98,7 @@ class RecordedRank:
             status="running" if recording else self._how_it_ended(ending, alive=family is not None),
             host=about.host,
             world_size=about.world_size,
-            command=os.path.basename(about.argv[0]) if about.argv else "python",
+            command=about.command,
             uptime_s=max(0, now - header.started) / 1e9 + about.age_s,
             started_at=header.started_wall / 1e9 - about.age_s,
             wait_fraction=recent and recent.input if profile.feeds_itself else _wait_fraction(loaders),

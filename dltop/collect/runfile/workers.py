@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, cast
 
 from dltop.collect.processes.awaited_file import with_awaited_file
 from dltop.collect.processes.family import Family
+from dltop.collect.processes.producers import ThreadRates
 from dltop.collect.processes.vitals import LOOK_CLOSER_S, Vitals
 from dltop.collect.runfile.lane_past import LanePast
-from dltop.measure.series import Growth, Rate
-from dltop.probes import procfs
+from dltop.measure.series import Growth
 from dltop.record.documents import Producer, SavedStacks
 from dltop.record.fields import PHASE_MASK, Footprint, Kind, Phase
 from dltop.record.lanes import FetchLane
@@ -44,7 +44,7 @@ def saved_stack(saved: SavedStacks | None, thread: int | None, since: int) -> tu
 class WorkerBuilder:
     def __init__(self) -> None:
         self._pasts: dict[int, LanePast] = defaultdict(LanePast)  # by the lane's serial
-        self._producer_rates: dict[int, Rate] = {}
+        self._producer_rates = ThreadRates()
 
     def fetcher(self, lane: FetchLane, at: Moment, window_start: int, loop_thread: int) -> Worker:
         words, inline = lane.words, lane.words.kind == Kind.INLINE
@@ -105,8 +105,7 @@ class WorkerBuilder:
         self, producers: tuple[Producer, ...], at: Moment, full: bool, waiting_since: int | None
     ) -> tuple[Worker, ...]:
         """The threads that feed a watched queue. While the loop waits, their time counts from when it began to."""
-        rates = {p.thread_id: self._producer_rates.get(p.thread_id) or Rate(3.0) for p in producers}
-        self._producer_rates = rates
+        self._producer_rates.keep_to(producer.thread_id for producer in producers)
         workers = []
         for number, producer in enumerate(producers):
             phase: schema.Phase = "idle" if full else "fetching"
@@ -117,13 +116,8 @@ class WorkerBuilder:
                 for_s=max(0, at.now - since) / 1e9, frame=frames.users_frame(stack),
             )  # fmt: skip
             if at.family:
-                main, thread, rate = (at.family.main, at.family.thread(producer.thread_id), rates[producer.thread_id])
-                schedule = procfs.schedule(main.pid, thread)
-                rate.add(at.local_s, (schedule[0], sum(schedule)) if schedule else (None, None))
-                cores = rate.per_s(0)
-                worker = worker._replace(
-                    pid=main.pid, cpu_percent=cores and cores * 100, runnable_fraction=rate.per_s(1)
-                )
+                main, thread = at.family.main, at.family.thread(producer.thread_id)
+                worker = self._producer_rates.measured(worker, producer.thread_id, at.family, at.local_s)
                 if waiting_since is not None:
                     since = max(since, waiting_since, at.resumed_at)
                     worker = worker._replace(for_s=max(0, at.now - since) / 1e9, stopped_s=main.stopped_s)

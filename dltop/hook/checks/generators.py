@@ -14,8 +14,9 @@ from typing import Any, Literal, NamedTuple
 from dltop.hook.checks.holdings import Held
 from dltop.hook.core import arrays
 from dltop.hook.core.containment import optional
-from dltop.hook.core.objects import module_of
+from dltop.hook.core.objects import attribute, module_of, of_class
 from dltop.record.documents import GeneratorUse
+from dltop.stacks.origins import HOOK, is_in
 
 MOST_GENERATORS, MOST_NAME = 12, 120
 TWISTER_WORDS, MOST_TWISTS = 624, 32
@@ -23,7 +24,7 @@ PCG_MULTIPLIER, PCG_MASK, MOST_PCG_STEPS = 0x2360ED051FC65DA44385DF649FCCF645, 2
 
 
 # These threads of multiprocessing, torch and tqdm draw no random numbers.
-_HARMLESS_THREADS = ("QueueFeederThread", "_pin_memory_loop", "TMonitor", "tqdm_monitor")
+_HARMLESS = "multiprocessing/queues.py", "torch/utils/data/_utils/pin_memory.py", "tqdm/", HOOK
 _forked_among_threads = False
 
 
@@ -32,8 +33,10 @@ def note_threads() -> None:
     """Before workers start. Reading a torch generator takes its mutex, which a fork during a draw leaves locked."""
     global _forked_among_threads
     _forked_among_threads = True
-    others = (f"{t.name} {type(t).__name__}" for t in threading.enumerate() if t is not threading.current_thread())
-    _forked_among_threads = any(not any(word in other for word in _HARMLESS_THREADS) for other in others)
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    runs = (attribute(thread, "_target") or of_class(thread, "run") for thread in others)
+    harmless = (type(run) is FunctionType and is_in(run.__code__.co_filename, *_HARMLESS) for run in runs)
+    _forked_among_threads = not all(harmless)
 
 
 class State(NamedTuple):
@@ -139,5 +142,5 @@ class Generators:
             digests = tuple(state.digest for state in trail)
             if len(set(digests)) > 2:
                 unseeded = not (self._skips and trail[0].kind == "pcg") and _follows(*trail[:2])
-                used.append(GeneratorUse(held.path[-MOST_NAME:], epoch, digests, unseeded, is_global))
+                used.append(GeneratorUse(held.path[-MOST_NAME:], epoch, digests, unseeded, is_global, held.package))
         return used

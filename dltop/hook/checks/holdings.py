@@ -33,6 +33,7 @@ class Held(NamedTuple):
     path: str  # such as `Images.transform.rng`
     value: Any
     among_many: bool = False  # the path passes through a list or a dictionary
+    package: str | None = None  # of the object that holds it
 
 
 def _is_the_users(module: object) -> bool:
@@ -53,9 +54,10 @@ def _of_function(held: Held) -> Iterator[Held]:
 
 
 def _of_object(held: Held) -> Iterator[Held]:
-    path, thing, among_many = held
+    path, thing, among_many, _ = held
+    package = module_of(type(thing)).partition(".")[0]
     for name, value in list(islice((fields_of(thing) or {}).items(), MOST_FIELDS)):
-        yield Held(f"{path}.{name if type(name) is str else '?'}", value, among_many)
+        yield Held(f"{path}.{name if type(name) is str else '?'}", value, among_many, package)
     for base in bases_of(type(thing)):
         if _is_the_users(members_of(base).get("__module__")):
             for name, value in list(islice(members_of(base).items(), MOST_FIELDS)):
@@ -86,8 +88,6 @@ def _inside(held: Held) -> Iterator[Held]:
 
 def _is_of_interest(held: Held) -> bool:
     kind = type(held.value)
-    if kind is int:
-        return held.path.endswith(("fd", "fileno", "descriptor"))
     return id(kind) not in _PLAIN and not (id(kind) in _OFTEN_EMPTY and not held.value)
 
 
@@ -102,7 +102,7 @@ def walk(roots: Sequence[Held]) -> list[Held]:
         if len(waiting) < MOST_WAITING or not is_container:
             inside = [inner for inner in _inside(held) if _is_of_interest(inner) and id(inner.value) not in seen]
             for inner in inside:
-                if type(inner.value) is int or id(inner.value) not in seen:
+                if id(inner.value) not in seen:
                     seen.add(id(inner.value))
                     heapq.heappush(waiting, (crowd * (len(inside) if is_container else 1) + 1, next(order), inner))
     return found

@@ -32,7 +32,7 @@ def _descriptor_of(value: object) -> int | None:
     with suppress(ValueError):  # it is closed or detached
         value = value.buffer if type(value) is io.TextIOWrapper else value
         value = value.raw if type(value) is _BUFFERED[0] or type(value) is _BUFFERED[1] else value
-        return value.fileno() if type(value) is io.FileIO else value if type(value) is int else None
+        return value.fileno() if type(value) is io.FileIO else None
     return None
 
 

@@ -17,13 +17,9 @@ Method = Callable[..., object]
 Kind = Literal["DDP", "FSDP"]
 
 
-class _Groups:
+class _Groups(containment.OfTheProcess):
     def __init__(self) -> None:
         self._last: int | None = None
-
-    @property
-    def switch(self) -> containment.Switch:
-        return containment.process
 
     @contained
     def note(self, kind: Kind, owner: object, path: Sequence[str]) -> None:

@@ -35,6 +35,14 @@ OFF = Switch(on=False)
 process = Switch()
 
 
+class OfTheProcess:
+    """For an object with `contained` methods that outlives a fork, and so goes by the present process's switch."""
+
+    @property
+    def switch(self) -> Switch:
+        return process
+
+
 def restart() -> None:
     """Cut off everything that belongs to the parent of this forked process."""
     global process

@@ -33,7 +33,7 @@ FILES_OF_A_REDRAW = 3
 
 
 Item = TypeVar("Item")
-Place = tuple[CodeType, int | None]
+CodeLine = tuple[CodeType, int | None]
 
 
 def _within_fetch(stack: Iterable[Item], code_of: Callable[[Item], CodeType]) -> list[Item]:
@@ -69,7 +69,7 @@ class FetchSampler:
         self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
         self._slow, self._saved_at = {slow.file: slow for slow in before.files}, before.at
         self._changed = False
-        self._spots: dict[object, tuple[Spot, list[Place]]] = {}  # each keeps its code, and so that code's id
+        self._spots: dict[object, tuple[Spot, list[CodeLine]]] = {}  # each keeps its code, and so that code's id
         self._owners: dict[tuple[int, ...], deque[str | None]] = {}
         self._last_owners: dict[int, str | None] = {}
         self._looks = 0  # for the present sample's file
@@ -115,7 +115,7 @@ class FetchSampler:
         seen = self._owners.get(key)
         return seen.popleft() if seen and len(seen) > 1 else seen[0] if seen else self._last_owners.get(key[0])
 
-    def _count(self, stack: list[Place], phase: int, moment: Moment) -> None:
+    def _count(self, stack: list[CodeLine], phase: int, moment: Moment) -> None:
         if not stack:
             return
         owners = {depth: self._next_owner(key) for depth, key in _methods([code for code, _ in stack])}

@@ -18,6 +18,7 @@ from dltop.hook.core.ticking import SECOND
 from dltop.record.documents import SavedFailure, SavedFrame, SavedStacks, SavedThread
 from dltop.record.gate import masked_text
 from dltop.record.writer import Region
+from dltop.stacks.origins import is_worker_loop
 
 HOOK_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 MAX_FRAMES, RAISING_FRAMES = 64, 16
@@ -32,7 +33,7 @@ def _saved(walk: Iterable[tuple[FrameType, int]]) -> tuple[SavedFrame, ...]:
         if not code.co_filename.startswith(HOOK_FOLDER):
             frames.append((code.co_filename, line or code.co_firstlineno, code.co_name))
         # A forked worker still carries its parent's frames beneath its loop.
-        if code.co_name == "_worker_loop" or len(frames) == MAX_FRAMES:
+        if is_worker_loop(code.co_filename, code.co_name) or len(frames) == MAX_FRAMES:
             break
     return tuple(frames)
 

@@ -9,7 +9,7 @@ import dltop
 from dltop.probes import procfs
 from dltop.record import clock, folder
 from dltop.record.documents import About
-from dltop.record.ranks import place_from
+from dltop.record.ranks import seat_from
 
 ANCESTORS_KEPT = 6
 hooked_late: int | None = None  # the PID that `dltop hook` reached, since a fork inherits this
@@ -47,12 +47,12 @@ def describe_process() -> About:
 
 def with_rank(about: About, joining: tuple[int, int] | None = None) -> About:
     """Launchers set their variables late, so this is asked again for each iterator."""
-    place = place_from(os.environ)
-    rank, world_size = joining or (place.rank, place.world_size)
+    seat = seat_from(os.environ)
+    rank, world_size = joining or (seat.rank, seat.world_size)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
-    job = place.job or f"{about.host} parent {about.ancestors[0]}"
+    job = seat.job or f"{about.host} parent {about.ancestors[0]}"
     return about._replace(
-        rank=rank, world_size=world_size, local_world_size=place.local_world_size, job=job if world_size > 1 else ""
+        rank=rank, world_size=world_size, local_world_size=seat.local_world_size, job=job if world_size > 1 else ""
     )

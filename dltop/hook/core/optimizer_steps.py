@@ -17,14 +17,10 @@ LOOK_EVERY_NS, FIRST_LOOKS = 500_000_000, 8
 MAX_OPTIMIZERS = 4096  # there may be one for each parameter
 
 
-class _Counter:
+class _Counter(containment.OfTheProcess):
     def __init__(self) -> None:
         self._stepped: set[int] = set()  # the optimizers of this round
         self._due = 0
-
-    @property
-    def switch(self) -> containment.Switch:
-        return containment.process
 
     @contained
     def count(self, optimizer: int) -> None:

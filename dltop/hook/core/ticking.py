@@ -92,7 +92,7 @@ class Pace:
         self._slice_began = self._due = monotonic_ns()
         self._collections = self._sleeps = 0
 
-    def pause_s(self) -> float:
+    def rest_s(self) -> float:
         """Until the next sample."""
         now = monotonic_ns()
         self._collections, self._sleeps = _full_collections(), _sleeps()

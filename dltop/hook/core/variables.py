@@ -9,7 +9,7 @@ from types import FrameType
 
 from dltop.hook.core import frame_locals, objects
 from dltop.hook.core.containment import optional
-from dltop.record.names import MAX_WORDS, file_among, file_in_command, may_be_secret
+from dltop.record.names import MAX_WORDS, OPENED, file_among, file_in_command, may_be_secret
 
 MAX_FRAMES, MAX_ITEMS = 40, 12
 # The attribute that names the file, by the package whose object it is.
@@ -24,10 +24,9 @@ def owner_of(frame: FrameType) -> str | None:
     return next((objects.name_of(type(value)) for name, value in frame_locals.of(frame) if name == "self"), None)
 
 
-def _is_a_command(name: str, items: Sequence[object]) -> bool:
+def _is_a_command(items: Sequence[object]) -> bool:
     """Its options say which of its words are not the input, such as a password's file."""
-    has_options = any(type(item) is str and item.startswith("-") for item in items[:MAX_ITEMS])
-    return has_options or name in ("command", "cmd", "argv")
+    return any(type(item) is str and item.startswith("-") for item in items[:MAX_ITEMS])
 
 
 def _texts(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, str]]:
@@ -40,13 +39,14 @@ def _texts(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, str]
         yield name, path
     elif not depth:
         return
-    elif (type(value) is tuple or type(value) is list) and _is_a_command(name, value):
+    elif (type(value) is tuple or type(value) is list) and _is_a_command(value):
         words = [text for item in value[:MAX_WORDS] for _, text in _texts("", item, 0)]
-        yield "file", file_in_command(words) or ""
+        yield OPENED, file_in_command(words) or ""
     elif type(value) is tuple or type(value) is list:
-        # A long list holds every sample's path, and says nothing of this one.
-        for item in value if len(value) <= MAX_ITEMS and name not in ("paths", "files", "urls", "shards") else ():
-            yield from _texts(name, item, 0)
+        texts = [pair for item in value for pair in _texts(name, item, 0)] if len(value) <= MAX_ITEMS else []
+        # A tuple is one sample's record. A list of several files holds the other samples' too.
+        if type(value) is tuple or sum(bool(file_among([pair])) for pair in texts) == 1:
+            yield from texts
     elif type(value) is dict:
         for key, item in list(value.items()) if len(value) <= 2 * MAX_ITEMS else ():
             if type(key) is str:
@@ -56,9 +56,9 @@ def _texts(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, str]
     elif type(value) is io.BufferedReader or type(value) is io.BufferedRandom:
         yield from _texts(name, value.raw, depth)
     elif kind is io.FileIO:
-        yield from _texts("file", objects.attribute(value, "name"), 0)
+        yield from _texts(OPENED, objects.attribute(value, "name"), 0)
     elif naming := _NAMING.get(objects.module_of(kind).partition(".")[0]):
-        yield from _texts(naming, objects.attribute(value, naming), 1)
+        yield from _texts(naming if naming == "args" else OPENED, objects.attribute(value, naming), 1)
 
 
 @optional

@@ -19,7 +19,6 @@ from dltop.hook.core import containment
 from dltop.hook.core.ticking import SECOND as SECOND
 from dltop.hook.core.ticking import SLICE_NS, Moment, Pace, wake_on_time
 from dltop.probes import procfs
-from dltop.probes.procfs import PAGE
 from dltop.record import hook_thread
 from dltop.record.fields import UNKNOWN, FetchWords, LoaderWords
 
@@ -53,7 +52,7 @@ def start(
             suspension.follow_this_thread()
             woke_at = ticked_at = time.monotonic_ns()
             while switch.on:
-                gc_gate.blocking(sleep, pace.pause_s())
+                gc_gate.blocking(sleep, pace.rest_s())
                 before, woke_at = woke_at, time.monotonic_ns()
                 moment = pace.moment(woke_at, suspension.between(before, woke_at) if woke_at - before > SECOND else 0)
                 sample(moment)
@@ -117,19 +116,13 @@ def read(path: str) -> bytes:
     return gc_gate.blocking(procfs.read, path)
 
 
-def _numbers(path: str) -> list[int]:
-    return [int(field) for field in read(path).split() if field.isdigit()]
-
-
 def memory() -> tuple[int, int]:
-    """Resident bytes, and those of them that no file backs."""
-    pages = _numbers("/proc/self/statm")
-    return (pages[1] * PAGE, (pages[1] - pages[2]) * PAGE) if pages else (UNKNOWN, UNKNOWN)
+    return procfs.resident_in(read("/proc/self/statm")) or (UNKNOWN, UNKNOWN)
 
 
 def schedule(thread_id: int) -> list[int]:
     """The nanoseconds that a thread has run, those that it has waited for a core, and its number of turns."""
-    return _numbers(f"/proc/self/task/{thread_id}/schedstat") or [0, 0, 0]
+    return list(map(int, read(f"/proc/self/task/{thread_id}/schedstat").split())) or [0, 0, 0]
 
 
 def run_queue_delay_ns(thread_id: int) -> int:

@@ -66,17 +66,13 @@ class QueueTap(LoopTap[None]):
             self.words[LOADER.queue_size] = queue._qsize()  # `qsize` would take the queue's lock
 
 
-class Watch:
+class Watch(containment.OfTheProcess):
     """Opens an epoch for each pass over one watched source."""
 
     def __init__(self, source: object, name: str | None, queue: object) -> None:
         self._kind = type(source).__name__[:MAX_NAME]
         self._name = str(name)[:MAX_NAME] if name else None
         self._queue, self._made_at = queue, monotonic_ns()
-
-    @property
-    def switch(self) -> containment.Switch:
-        return containment.process
 
     @contained
     def open(self) -> LoopTap[None] | None:

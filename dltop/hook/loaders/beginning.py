@@ -14,12 +14,8 @@ from dltop.hook.loaders.wrappers import Method
 HELPER_MARKS = ("--multiprocessing-fork", "multiprocessing.forkserver", "/_inductor/compile_worker/")
 
 
-class Beginning:
+class Beginning(containment.OfTheProcess):
     is_late = False  # the job was already running, so torch's import is long past
-
-    @property
-    def switch(self) -> containment.Switch:
-        return containment.process
 
     @contained
     def torch_imported(self) -> None:

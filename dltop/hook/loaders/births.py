@@ -20,15 +20,11 @@ class Birth:
         self.name: str | None = None
 
 
-class Births:
+class Births(containment.OfTheProcess):
     def __init__(self) -> None:
         # An attribute on the loader would be pickled with it, and a loader may define `__eq__`. So these are kept
         # by id, each with a weak reference whose callback removes it.
         self._known: dict[int, Birth] = {}
-
-    @property
-    def switch(self) -> containment.Switch:
-        return containment.process
 
     def of(self, loader: object) -> Birth:
         key, forget = id(loader), self._known.pop

@@ -13,7 +13,7 @@ from typing import Any
 from dltop.hook.core.containment import optional
 from dltop.hook.core.objects import bases_of, fields_of, module_of, name_of
 from dltop.record import names
-from dltop.record.ranks import place_from
+from dltop.record.ranks import seat_from
 
 MAX_OBJECTS = 128
 
@@ -117,4 +117,4 @@ def _world_size() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_world_size())
-    return place_from(os.environ).world_size
+    return seat_from(os.environ).world_size

@@ -95,17 +95,13 @@ def _opened(kind: type[LoopTap[Any]], current: run.Run, slot: Slot | None) -> Lo
     return tap
 
 
-class Taps:
+class Taps(containment.OfTheProcess):
     def __init__(self) -> None:
         self.earlier_loaders: list[weakref.ref[object]] = []  # than the hook, in a job that was given it as it ran
 
     def _loader_of(self, sampler: object) -> object:
         loaders = (reference() for reference in self.earlier_loaders)
         return next((x for x in loaders if any(attribute(x, name) is sampler for name in SAMPLERS)), None)
-
-    @property
-    def switch(self) -> containment.Switch:
-        return containment.process
 
     @contained
     def for_loader(self, iterator: object, loader: object, pooled: bool) -> LoopTap[object] | None:

@@ -1,6 +1,6 @@
 import pytest
 
-from dltop.record.ranks import place_from
+from dltop.record.ranks import seat_from
 
 
 @pytest.mark.parametrize(
@@ -22,4 +22,4 @@ from dltop.record.ranks import place_from
     ],
 )
 def test_a_launchers_variables(variables, rank, world):
-    assert place_from(variables)[:2] == (rank, world)
+    assert seat_from(variables)[:2] == (rank, world)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dltop.record import masking
-from dltop.record.names import MAX_NAME, MAX_TEXT, file_among, file_in_command
+from dltop.record.names import MAX_NAME, MAX_TEXT, OPENED, file_among, file_in_command
 
 JWT = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.SECRETSECRET"
 HUB_TOKEN = "hf_" + "SECRET" * 6
@@ -121,23 +121,20 @@ def test_other_texts_are_no_name(variable, text):
 @pytest.mark.parametrize(
     ("variable", "text", "is_name"),
     [
-        ("caption", "see my notes.txt", False),
-        ("filename", "my photo.jpg", True),
-        ("word", "and/or.Then", False),
-        ("path", "/data/objects/413", True),
-        ("profile", "SECRET/SECRET", False),
-        ("security", "SECRET/SECRET", False),
-        ("text", "/data/objects/413", False),
-        ("root_path", "/data/train", False),
-        ("base_url", "https://host/v1", False),
-        ("__key__", "000123", True),
+        ("filename", "see my notes.txt", False),
+        (OPENED, "my photo.jpg", True),
+        ("path", "and/or.Then", False),
+        (OPENED, "/data/objects/413", True),
+        ("file", "SECRET/SECRET", False),
+        ("path", "/data/train", False),
+        ("__key__", "train/000123", True),
         ("key", "000123", False),
         ("credentials_file", "/home/me/account.json", False),
         ("webhook_url", "https://host/services/SECRET", False),
         ("tokens_path", "/data/0.bin", True),
     ],
 )
-def test_the_variable_decides_where_the_text_cannot(variable, text, is_name):
+def test_a_variables_name_can_withhold_a_text_but_not_make_it_a_file(variable, text, is_name):
     assert file_among([(variable, text)]) == (text if is_name else None)
 
 
@@ -148,6 +145,8 @@ def test_the_variable_decides_where_the_text_cannot(variable, text, is_name):
         ({"fname": "0001.jpg", "url": "/a/shard.tar"}, "/a/shard.tar"),
         ({"path": "/tmp/x1.jpg", "source": "s3://bucket/a.jpg"}, "s3://bucket/a.jpg"),
         ({"store": "s3://bucket/train", "path": "/cache/a.jpg"}, "/cache/a.jpg"),
+        ({"a": "s3://bucket/train/", "b": "s3://bucket/train/413"}, "s3://bucket/train/413"),
+        ({"a": "/data/set.v2", "b": "/data/set.v2/a.jpg"}, "/data/set.v2/a.jpg"),
     ],
 )
 def test_the_likeliest_wins_and_then_the_innermost(texts, name):

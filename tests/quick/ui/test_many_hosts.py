@@ -107,6 +107,6 @@ def test_a_host_that_has_never_answered_is_shown():
 
 
 def test_a_night_of_retries_takes_few_of_a_slurm_jobs_steps():
-    pauses = [Transport("node", ("srun",), None, ()).pause_s(failures) for failures in range(1, 99)]
+    pauses = [Transport("node", ("srun",), None, ()).rest_s(failures) for failures in range(1, 99)]
     tried = pauses[: pauses.index(None)]
     assert len(tried) < 20 and sum(tried) > 3600 and tried == sorted(tried)

@@ -1,0 +1,22 @@
+"""A process's network connections."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Connection(NamedTuple):
+    descriptor: int
+    own_port: int
+    host: str
+    port: int
+
+
+def connections(pid: int) -> list[Connection]:
+    import psutil  # the first frame need not wait for it
+
+    with suppress(psutil.Error, OSError):
+        listed = psutil.Process(pid).net_connections()
+        return [Connection(each.fd, each.laddr[1], *each.raddr) for each in listed if each.laddr and each.raddr]
+    return []
