@@ -6,12 +6,14 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from dltop.diagnose import descriptors, memory, progress
 from dltop.errors import DltopError
 from dltop.snapshot.schema import HUNG_AFTER_S, STOPPED, ProcessDump, Rank, Snapshot
-from dltop.tune.what_if import Tuning
+
+if TYPE_CHECKING:
+    from dltop.tune.what_if import Tuning
 
 # Rules need a look at least this often, however rarely snapshots are shown.
 LOOK_EVERY_S = 1.0

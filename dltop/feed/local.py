@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from dltop.collect import dumps
 from dltop.collect.job import PROFILE_ALWAYS, PROFILE_WHEN_WAITING, EndedJob, LiveJob
@@ -20,8 +21,10 @@ from dltop.feed.base import Feed, Patience, Scope
 from dltop.probes.background import Background
 from dltop.record.gate import masked
 from dltop.snapshot.schema import Advice, Loader, PastFinding, ProcessDump, Rank, Snapshot
-from dltop.tune import remarks, room, what_if
-from dltop.tune.what_if import Tuning
+
+# `tune` is imported once a loader starves, so that the first frame does not wait for it.
+if TYPE_CHECKING:
+    from dltop.tune.what_if import Tuning
 
 ADVICE_EVERY_S, JUDGE_THE_PAST_EVERY_S = 15.0, 4.0
 
@@ -87,6 +90,8 @@ class LocalFeed(Feed):
         return rank._replace(loaders=tuple(loader._replace(advice=advice.get(loader.name)) for loader in rank.loaders))
 
     def _advice_for(self, rank: Rank, loader: Loader, ranks: Sequence[Rank]) -> Advice | None:
+        from dltop.tune import remarks, room
+
         replay = partial(_advice, self.tracker(rank, loader), rank, loader, ranks)
         every_s = ADVICE_EVERY_S if (loader.batches or 0) > remarks.FEW_BATCHES else 3.0
         # Advice that counted on free cores must not outlive them, nor the other way round.
@@ -109,6 +114,8 @@ class LocalFeed(Feed):
         return dumps.take_all(wanted, native, scope.with_locals, scope.unmasked)
 
     def tune(self, rank: Rank, loader: str | None, workers: Sequence[int] = (), prefetch: Sequence[int] = ()) -> Tuning:
+        from dltop.tune import what_if
+
         chosen = rank.chief_loader if loader is None else next((x for x in rank.loaders if x.name == loader), None)
         if chosen is None and loader is not None and rank.loaders:
             raise DltopError(f"no loader is named {loader}; the job has {', '.join(x.name for x in rank.loaders)}")
@@ -131,6 +138,8 @@ def _gist(snapshot: Snapshot) -> str:
 
 
 def _advice(tracker: HookedLoader, rank: Rank, loader: Loader, ranks: Sequence[Rank]) -> Advice | None:
+    from dltop.tune import what_if
+
     with suppress(DltopError):
         return what_if.predict(tracker, rank, loader, ranks).advice
     return None

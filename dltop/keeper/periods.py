@@ -4,8 +4,6 @@ Joining by age alone would average a slow spell away within hours. This way the 
 while the even stretches around it grow long.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from operator import add

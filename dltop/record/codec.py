@@ -63,7 +63,7 @@ def _decoder(kind: Any) -> Decoder:
         return functools.partial(_expect, str)
     if kind in (str, bool):
         return functools.partial(_expect, kind)
-    fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
+    fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind, include_extras=True).items()}
     return functools.partial(_record, kind, fields)
 
 

@@ -28,7 +28,7 @@ _FIELDS: dict[Rule, str] = {
     masking.own_words: "summary fix evidence notes problem stack_problem commonest verdict caveats",
     # What dltop or the machine made, and is compared or looked up as it is.
     str: """host Host.name boot pid_space job slurm_job slurm_jobs uuid gpu_uuid gpu_name Gpu.name kernel python torch
-        dltop early later first states Trial.file""",
+        dltop early later first states Trial.file Section.words Span.name Ring.name Ring.fields""",
 }
 _RULES = {field: rule for rule, fields in _FIELDS.items() for field in fields.split()}
 
@@ -65,7 +65,7 @@ def _text(rule: Rule, text: str) -> str:
 
 @functools.cache
 def _fields_with_text(kind: Any) -> list[tuple[int, str, Rule]]:
-    hints = typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind, include_extras=True)
     return [
         (place, name, _RULES.get(f"{kind.__name__}.{name}") or _RULES.get(name, masking.message))
         for place, name in enumerate(kind._fields)

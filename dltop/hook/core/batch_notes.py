@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import chain
-from time import monotonic_ns
+from time import monotonic_ns, thread_time_ns
 
 from dltop.hook import checks
 from dltop.hook.core import padding, shapes
@@ -37,15 +37,15 @@ class BatchNotes:
         self._lengths: deque[padding.Lengths] = deque(maxlen=GROUPED_BATCHES)
 
     def note(self, batch: object, batch_size: int | None, labels: Callable[[], Sequence[object]]) -> None:
-        """On the loop's thread."""
-        now = monotonic_ns()
+        """On the loop's thread. Costs are CPU time, since a look that waits for a core would put off the next ones."""
+        now, began = monotonic_ns(), thread_time_ns()
         named = self._note_shapes(batch, labels)
-        noted = monotonic_ns()
-        self.due = max(self.due, now - SAVED_UP_NS) + SHAPES_REST * (noted - now)
+        noted = thread_time_ns()
+        self.due = max(self.due, now - SAVED_UP_NS) + SHAPES_REST * (noted - began)
         if named and now >= self._padding_due and checks.are_on():
             if found := padding.lengths_in(named, batch_size):
                 self._add(found)
-            self._padding_due = max(self._padding_due, now - SAVED_UP_NS) + PADDING_REST * (monotonic_ns() - noted)
+            self._padding_due = max(self._padding_due, now - SAVED_UP_NS) + PADDING_REST * (thread_time_ns() - noted)
 
     @optional
     def _note_shapes(self, batch: object, labels: Callable[[], Sequence[object]]) -> list[tuple[str, object]]:
