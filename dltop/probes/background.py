@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 FORGET_AFTER_S = 60.0
+FIRST_REST_S = 0.1  # whoever asks first is about to draw the first frame, and a probe would take the GIL from it
 
 
 class Reading(NamedTuple):
@@ -92,6 +93,7 @@ class Background(Generic[T]):
             self._readings.pop(key, None)
 
     def _work(self) -> None:
+        time.sleep(FIRST_REST_S)
         credit_s, credited_at = self._burst_s, time.monotonic()
         while True:
             with self._wake:
