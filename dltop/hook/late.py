@@ -9,7 +9,7 @@ import weakref
 from functools import partial
 
 import dltop
-from dltop.hook import checks, imports
+from dltop.hook import checks, compiled, imports
 from dltop.hook.checks import replicas
 from dltop.hook.core import containment, identity, run
 from dltop.hook.loaders import adapters  # noqa: F401  (so that all is imported before anything is changed)
@@ -27,6 +27,8 @@ def install(is_waiting: bool) -> str:
         return "already"
     if not dltop._wanted():
         return "refused DLTOP in its environment turns the hook off"
+    if compiled.forbids_recompiling():
+        return "refused it has told torch.compile to fail on a recompile, which the hook might cause"
     loader = sys.modules["torch.utils.data"].DataLoader
     model = sys.modules["torch.nn.parallel"].DistributedDataParallel
     found = gc.get_referrers(*_family(loader), *_family(model))  # an object refers to its class
@@ -34,6 +36,7 @@ def install(is_waiting: bool) -> str:
     models = [weakref.ref(each) for each in found if issubclass(type(each), model) and checks.are_on()]
     run.when_begun += [partial(_note_replicas, each) for each in models]
     beginning.is_late, identity.hooked_late = True, os.getpid()
+    beginning.counts_steps = not compiled.depends_on_step_hooks()
     imports.install()
     if not is_waiting:
         beginning.now()

@@ -113,9 +113,7 @@ class Interpreter:
             )
         if is_new := not (ready if self._minor >= 13 else first):
             self._write(room, text)
-            sysdict = self._number(self._runtime + SYSDICT_OFFSET_AT) if self._minor >= 14 else 0
-            if self._number(interpreter + sysdict + layout.evaluator) not in self._own_evaluators:
-                raise EvaluatorError("it was inside torch.compile, or a debugger")
+            self.check_evaluator()
             self._write(slot, struct.pack("<2Q", self._run, room).ljust(layout.slot_size, b"\0"))
             self._write(slot + layout.slot_size, struct.pack("<I", last))
         if is_new or self._minor < 13:
@@ -128,6 +126,11 @@ class Interpreter:
             if 0 < thread - self._runtime < MAIN_THREAD_WITHIN and self._number(thread + INTERPRETER_AT) == interpreter:
                 self._write(thread + layout.breaker, LOOK_AT_ALL)
         return is_new
+
+    def check_evaluator(self) -> None:
+        sysdict = self._number(self._runtime + SYSDICT_OFFSET_AT) if self._minor >= 14 else 0
+        if self._number(self._main_interpreter() + sysdict + self._layout.evaluator) not in self._own_evaluators:
+            raise EvaluatorError("it was inside torch.compile, or a debugger")
 
     def _main_interpreter(self) -> int:
         runtime, layout = self._runtime, self._layout

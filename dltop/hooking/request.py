@@ -31,6 +31,9 @@ CODE = "try: {}\nexcept:\n try: {}\n except: pass\n".format(
 ).encode()
 LOOK_EVERY_S, PAUSE_S, GLANCE_S, ANSWER_WITHIN_S = 0.2, 0.02, 0.002, 60.0
 PAUSE_FACTOR = 4  # a rank that puts the request off spends at most a fifth of its time on doing so
+# Under the stance "fail_on_recompile", these raise an error for any new code inside a compiled function. The stance
+# cannot be seen from outside, and a job may enter such a function just as the request is written.
+FRAGILE_RELEASES, WATCH_FOR_COMPILER_S = ("2.6", "2.7", "2.8", ""), 1.0
 IN_NATIVE_CALL = "its main thread stayed in one native call, such as a sleep, a lock or a collective"
 
 
@@ -92,8 +95,10 @@ class _Request:
             socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
         ):
             self._check_reach()
-            while not process.has_torch(self._pid):
+            while (release := process.torch_release(self._pid)) is None:
                 self._wait_or_lapse(LOOK_EVERY_S, "it has not imported torch")
+            if release in FRAGILE_RELEASES:
+                self._watch_for_compiler(python, release)
             self._listen(listener)
             word, reason, silent = "", IN_NATIVE_CALL, -1
             while word not in ("hooked", "already"):
@@ -102,6 +107,8 @@ class _Request:
                     try:
                         silent += python.post(CODE)
                     except EvaluatorError as error:
+                        if release in FRAGILE_RELEASES:
+                            raise _too_fragile(error, release) from None
                         reason = str(error)
                         self._goes_on(GLANCE_S)
                         continue
@@ -115,6 +122,15 @@ class _Request:
                 if not in_time and word in ("", "later"):
                     raise self._lapsed(f"it is still starting, or cannot read {SCRIPT}" if silent > 0 else reason)
             return word == "hooked"
+
+    def _watch_for_compiler(self, python: Interpreter, release: str) -> None:
+        self._until += WATCH_FOR_COMPILER_S
+        until = time.monotonic() + WATCH_FOR_COMPILER_S
+        try:
+            while time.monotonic() < until and self._goes_on(GLANCE_S):
+                python.check_evaluator()
+        except EvaluatorError as error:
+            raise _too_fragile(error, release) from None
 
     def _check_reach(self) -> None:
         same_network = procfs.link(f"/proc/{self._pid}/ns/net") == procfs.link("/proc/self/ns/net")
@@ -161,3 +177,8 @@ class _Request:
         stat = procfs.stat(self._pid)
         reason = "it has ended" if not stat or stat.ended else "it is stopped" if stat.state in "Tt" else reason
         return DltopError(f"{reason}. The request has lapsed after {self._wait_s:g} s; --wait gives it longer")
+
+
+def _too_fragile(error: EvaluatorError, release: str) -> DltopError:
+    torch = f"torch {release}" if release else "a torch of unknown version"
+    return DltopError(f"{error}, where a request could crash {torch}. Start the job again under `dltop run`")

@@ -19,6 +19,8 @@ from dltop.record import names
 _SMAPS = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"  # the first came with Linux 4.14
 _SIZE = re.compile(rb"^(\w+): +(\d+) kB$", re.MULTILINE)
 _TORCH_SEGMENT = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) .* /dev/shm/torch_", re.MULTILINE)
+_TORCH_EXTENSION = re.compile(rb" (/.*/torch)/_C\.[^/\n]*so( \(deleted\))?$", re.MULTILINE)
+_RELEASE = re.compile(rb"""^__version__ = ['"](\d+\.\d+)""", re.MULTILINE)
 
 
 class Private(NamedTuple):
@@ -76,6 +78,14 @@ def serves_multiprocessing(pid: int) -> bool:
 
 def has_torch(pid: int) -> bool:
     return b"/libtorch" in _whole(pid, "maps")
+
+
+def torch_release(pid: int) -> str | None:
+    """Such as "2.6", or None before torch is imported. It is empty if the files have been replaced since."""
+    if not (extension := _TORCH_EXTENSION.search(_whole(pid, "maps"))):
+        return None
+    release = _RELEASE.search(_whole(pid, f"root{os.fsdecode(extension[1])}/version.py"))
+    return release[1].decode() if release and not extension[2] else ""
 
 
 class Holdings(NamedTuple):

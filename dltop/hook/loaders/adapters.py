@@ -63,7 +63,8 @@ def adapt_optimizer(module: ModuleType) -> None:
 
 
 def begin_recording(torch: ModuleType) -> None:
-    optimizer_steps.count_in(torch)
+    if beginning.beginning.counts_steps:
+        optimizer_steps.count_in(torch)
     beginning.beginning.torch_imported()
 
 

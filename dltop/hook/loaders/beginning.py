@@ -16,6 +16,7 @@ HELPER_MARKS = ("--multiprocessing-fork", "multiprocessing.forkserver", "/_induc
 
 class Beginning(containment.OfTheProcess):
     is_late = False  # the job was already running, so torch's import is long past
+    counts_steps = True
 
     @contained
     def torch_imported(self) -> None:

@@ -13,6 +13,7 @@ from isolation import AS_NOBODY, READING, needs_root
 from dltop.errors import DltopError
 from dltop.hooking import request
 from dltop.hooking.cpython import Interpreter
+from dltop.probes import process
 
 
 def may_write_to_a_sibling():
@@ -129,6 +130,63 @@ def test_a_request_waits_for_a_good_moment_and_lapses(puppet, runs, tmp_path):
     assert "cut short by KeyboardInterrupt" in request.hook([child.pid], 120)[0].problem
     assert child.line("SAID") == "KeyboardInterrupt"
     assert not complaints(child)
+
+
+COMPILED = """
+import os, select, sys, time, torch
+
+class Descent(torch.optim.Optimizer):  # unlike torch's own, it does not break the graph
+    def step(self):
+        with torch.no_grad():
+            weight.sub_(weight.grad)
+
+weight = torch.ones(1, requires_grad=True)
+weight.sum().backward()
+optimizer = Descent([weight], {})
+
+@torch.compile(backend=lambda graph, _: lambda *given: time.sleep(0.01) or graph(*given))
+def step(x):
+    %s
+    return x + 1
+
+step(torch.ones(1))
+print("READY", flush=True)
+while not select.select([0], [], [], 0.01)[0]:
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(torch.ones(1))
+    %s
+    time.sleep(0.05)
+for _ in range(3):
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(torch.ones(1))
+print("HOOKS", len(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks), flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("inside", "outside", "hooks"), [("optimizer.step()", "pass", "0"), ("pass", "optimizer.step()", "1")]
+)
+def test_compiled_code_is_never_compiled_again(spawn, inside, outside, hooks):
+    if not hasattr(getattr(pytest.importorskip("torch"), "compiler", None), "set_stance"):
+        pytest.skip("stances came with torch 2.6")
+    child = spawn([sys.executable, "-c", COMPILED % (inside, outside)])
+    child.line("READY")
+    if is_fragile := process.torch_release(child.pid) in request.FRAGILE_RELEASES:
+        assert "could crash torch 2." in refusal("hook", "--pid", child.pid)
+    else:
+        assert "has the hook" in dltop("hook", "--pid", child.pid, *PATIENTLY).stdout
+    child.tell("")
+    assert child.line("HOOKS") == ("0" if is_fragile else hooks)
+
+
+def test_a_job_that_forbids_recompiling_is_refused(puppet, runs):
+    child = puppet()
+    assert process.torch_release(child.pid) == child.do("'.'.join(torch.__version__.split('.')[:2])")
+    if child.do("hasattr(config := __import__('torch._dynamo')._dynamo.config, 'error_on_recompile')") == "True":
+        child.do("setattr(config, 'error_on_recompile', True)")
+        assert "fail on a recompile" in refusal("hook", "--pid", child.pid, *PATIENTLY)
+    assert not runs.exists() and not complaints(child)
 
 
 def test_the_queue_is_written_only_while_nothing_else_has_used_it(spawn):
