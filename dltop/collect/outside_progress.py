@@ -41,7 +41,9 @@ class OutsideProgress:
         self._seen_at, self._variables, self._stack = main.seen_at, main.variables, main.stack
         prompt = prompt_in((frame.file, frame.function) for frame in main.stack) if main.stack else Prompt.CONSOLE
         places = [signs.Sighting(main.seen_at, family.main.pid, hash(main.stack), prompt)] * is_fresh
-        work = self._watch.look(Facts(now, self._stepped_at, family.main.pid, places, self._has_stepped))
+        facts = Facts(now, self._stepped_at, family.main.pid, places, self._has_stepped)
+        has_others = bool(family.workers) or family.member.seat.world_size > 1
+        work = self._watch.look(facts._replace(has_loaders_or_peers=has_others))
         witness, still_s = WITNESSES[work.witness], max(0.0, now - work.since)
         return Pause(now - self._stepped_at, still_s, witness, work.places or None, work.usual_s, helped=work.helped)
 

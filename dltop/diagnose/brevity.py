@@ -13,6 +13,7 @@ LONGEST_WORD, LONGEST_CLAUSE, SHORTEST_CLAUSE = 48, 90, 6
 _FOLDERS = re.compile(r"(?<![^\s('\"])[^\s('\"]{12,}/(?=[^\s/]*\w)")
 # Every rule leads up to an exception's type with one of these.
 _EXCEPTION = r"\b(?:raised|handles|ended with) [\w.]+"
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 Words = tuple[str, str]  # a summary and a fix
 
 
@@ -24,7 +25,8 @@ def bounded(finding: Finding) -> Finding:
     )
     whole = f"In full: {finding.summary}." * (summary != finding.summary)
     more = (whole, finding.fix.removeprefix(fix).strip(), finding.evidence)
-    return finding._replace(summary=summary, fix=fix, evidence=" ".join(filter(None, more)))
+    sentences = dict.fromkeys(sentence for part in more if part for sentence in _SENTENCE_END.split(part))
+    return finding._replace(summary=summary, fix=fix, evidence=" ".join(sentences))
 
 
 def tidied(summary: str, fix: str, file: str | None) -> Iterator[Words]:
@@ -35,7 +37,7 @@ def tidied(summary: str, fix: str, file: str | None) -> Iterator[Words]:
     summary = _FOLDERS.sub("…/", summary)
     yield summary, fix
     summary = _clauses_within(summary, LONGEST_CLAUSE, name)
-    sentences = re.split(r"(?<=\.) (?=[A-Z])", re.sub(r"\S+", lambda word: middle_cut(word[0], 2 * LONGEST_WORD), fix))
+    sentences = _SENTENCE_END.split(re.sub(r"\S+", lambda word: middle_cut(word[0], 2 * LONGEST_WORD), fix))
     for count in range(len(sentences), 0, -1):
         yield summary, " ".join(sentences[:count])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from dltop.diagnose import promises
 from dltop.diagnose.evidence import Evidence
 from dltop.diagnose.starvation import STARVED_SHARE, hot_frame, own_lost_share, seen_enough, top_stage
 from dltop.snapshot import units
@@ -79,5 +80,6 @@ def waits_in_turn(ranks: Sequence[Rank], findings: Sequence[Finding]) -> Evidenc
     )
     fix = "Raise prefetch_factor" if loader.settings.num_workers else "Set num_workers"
     ahead = longest_s * (loader.batches_per_s or 0) / max(0.05, 1 - union)
-    fix += f", until num_workers times prefetch_factor is {math.ceil(ahead) + 1} or more." if ahead > 1 else "."
+    fix += f", until num_workers times prefetch_factor is {math.ceil(ahead) + 1} or more" if ahead > 1 else ""
+    fix += "." if loader.settings.num_workers else f"{promises.if_split(loader)}."
     return Evidence(summary, fix, frame=hot_frame(worst), rank=worst, loader=loader, more=more)

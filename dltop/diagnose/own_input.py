@@ -56,12 +56,11 @@ def loop_bound(rank: Rank) -> Evidence | None:
     more = rest.strip() + f" It takes {units.number(rank.pace.per_s)} steps/s." if rank.pace else rest
     if line.waits_on != "producer":
         summary = f"the loop spends {units.percent(own)} of its time in {name}, not in the model"
-        return Evidence(
-            summary,
-            "Make that cheaper, or do it ahead of time, in other processes.",
-            frame=line.frame,
-            more=more.strip(),
-        )
+        # Short Python code is seen only where the GIL is next released, which may be some lines later.
+        is_placed = line.calling or line.waits_on or name == OWN_LINES
+        work = "that" if is_placed else "the work at or just before this line"
+        fix = f"Make {work} cheaper. Unless it needs the model's output, other processes can do it ahead."
+        return Evidence(summary, fix, frame=line.frame, more=more.strip())
     summary, frame = (
         f"the loop waits {units.percent(own)} of its time in {name}, for {_other_end(rank)}",
         hot_frame(rank),

@@ -74,10 +74,10 @@ def _has_a_busy_gpu(rank: Rank) -> bool:
 
 
 def may_compute(rank: Rank) -> bool:
-    """With no step and no loader seen, a busy loop, GPU or child may be the job's whole work."""
+    """With no step and no loader seen, a long wait for a busy GPU may be the job's whole work."""
     if rank.loaders or rank.steps or rank.pause is None or gpu_is_waiting(rank):
         return False
-    return bool(rank.pause.helped) or (spins(rank.main) and ((rank.pause.places or 1) > 1 or _has_a_busy_gpu(rank)))
+    return spins(rank.main) and _has_a_busy_gpu(rank)
 
 
 def patience_s(rank: Rank, confirmed: bool = False) -> float:

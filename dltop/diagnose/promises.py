@@ -26,11 +26,9 @@ def predicted(loader: Loader) -> str | None:
         promise = f"at least {advice.least_gain:.1f}"
     else:  # that other processes may leave is not the setting's doing
         promise = f"up to {advice.gain if advice.doubt == 'busy host' else advice.most_gain:.1f}"
-    checks = (
-        fetch_check(loader) if advice.doubt == "shared limit" else None,
-        unknown_shards(loader) if advice.num_workers > len(loader.workers) else None,
-    )
-    return " ".join(filter(None, (f"Set {changes}{where}: predicted {promise} times as fast.", *checks)))
+    condition = if_split(loader) if advice.num_workers > len(loader.workers) else ""
+    check = f" {fetch_check(loader)}" if advice.doubt == "shared limit" else ""
+    return f"Set {changes}{where}{condition}: predicted {promise} times as fast.{check}"
 
 
 def doubts(loader: Loader) -> str:
@@ -57,8 +55,8 @@ def provisos(advice: Advice, loader: Loader) -> list[str]:
         sentences.append("Expect the most if other processes leave the job its cores.")
     elif advice.doubt == "drifting step":
         sentences.append("The step runs on the CPU, whose speed varies: expect the most at its quickest.")
-    if advice.num_workers > len(loader.workers) and (unknown := unknown_shards(loader)):
-        sentences.append(unknown)
+    if advice.num_workers > len(loader.workers) and if_split(loader):
+        sentences.append("The stream's shards are not known: each worker needs its own, or it repeats the others.")
     return sentences
 
 
@@ -69,7 +67,7 @@ def fetch_check(loader: Loader) -> str:
     return f"Then {check}."
 
 
-def unknown_shards(loader: Loader) -> str | None:
-    if loader.settings.kind != "iterable" or limits.shards(loader):
-        return None
-    return "The stream's shards are not known: each worker needs one."
+def if_split(loader: Loader) -> str:
+    """More workers repeat a stream that is not split. As a clause, this stays with the advice when a fix is cut."""
+    is_unknown = loader.settings.kind == "iterable" and not limits.shards(loader)
+    return ", if each worker gets its own shard" if is_unknown else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dltop.diagnose import limits
+from dltop.diagnose import limits, promises
 from dltop.diagnose.evidence import Evidence, sentence
 from dltop.diagnose.starvation import slow
 from dltop.snapshot import units
@@ -33,5 +33,5 @@ def fix(loader: Loader) -> str:
     made = "the DataLoader and its iterator" if restarts and restarts.new_loaders else "the iterator"
     # Without workers, a restart may cost next to nothing by itself, and it is the workers that bring the gain.
     needs_workers = not loader.settings.num_workers and not (restarts and restarts.wait_share >= MOST)
-    then = ", and give the loader workers" if needs_workers else ""
+    then = f", and give the loader workers{promises.if_split(loader)}" if needs_workers else ""
     return f"Make {made} once, outside the loop{then}. Call next() on it in each step."

@@ -149,7 +149,9 @@ def slow_collate(rank: Rank, loader: Loader) -> Evidence | None:
         dominates = collate_ms > fetch_ms
     if not dominates or not fetch_bound(loader):
         return None
-    fix = f"Make {hot_code(rank, 'collate_fn')} cheaper: fill one tensor, with no Python loop."
+    fix = f"Make {hot_code(rank, 'collate_fn')} cheaper, or do its work once, ahead of time."
+    if not limits.discards(loader) and (setting := promises.predicted(loader)):
+        fix += f" {setting}"
     return slow(rank, loader, because, fix)
 
 
@@ -185,7 +187,7 @@ def _more_workers(rank: Rank, loader: Loader, free: float) -> str:
     count, shards, computes = len(loader.workers), limits.shards(loader), cores.computes(rank, loader)
     otherwise = f"make {hot_code(rank, 'fetching')} cheaper" if computes else "fetch a batch's samples concurrently"
     if loader.stage_ms.fetch is None:
-        return f"Raise num_workers, or {otherwise}. A stream needs a shard for each worker."
+        return f"Raise num_workers (a stream needs a shard for each), or {otherwise}."
     if shards and count >= shards:
         return f"The stream has only {units.plural(shards, 'shard')}: split it into more, then raise num_workers."
     lengths = [epoch.batches for epoch in loader.epoch_counts if epoch.ended]
@@ -199,9 +201,9 @@ def _more_workers(rank: Rank, loader: Loader, free: float) -> str:
         needed = max(count + 1, math.ceil(work_ms / max(limits.step_ms(loader, like), 0.1)))
         affordable = count + max(1, int(free / max(loader.fetch_cpu_fraction or 1.0, 0.05)))
         where = f" on each of the {len(like)} loaders" * (len(like) > 1)
-        raised = f"Raise num_workers to about {min(needed, affordable, shards or needed, count + GUESS_WITHIN)}{where}."
-        provisos = [None if computes else promises.fetch_check(loader), promises.unknown_shards(loader)]
-        fix = " ".join(filter(None, [raised, *provisos]))
+        enough = min(needed, affordable, shards or needed, count + GUESS_WITHIN)
+        fix = f"Raise num_workers to about {enough}{where}{promises.if_split(loader)}."
+        fix += "" if computes else f" {promises.fetch_check(loader)}"
     if rank.cpu.free is None and computes:
         fix += " That needs idle cores, which this host does not show."
     return fix

@@ -37,6 +37,7 @@ class Activity(NamedTuple):
     busy: list[Helper]  # but for the training thread
     child_steps: bool
     advances_files: bool
+    trainer_cores: float | None  # None at the first look
 
 
 class Helpers:
@@ -70,6 +71,7 @@ class Helpers:
             [each for each, use in new.items() if use.cpu_s >= BUSY_CORES and each.id != trainer],
             any(use.steps > 0 for use in new.values()),
             moved >= IO_BYTES_PER_S and self._files_advance([self._pid, *children], moved >= BLOCK_BYTES * calls),
+            own.cpu_s if (own := new.get(Helper(trainer))) else None,
         )
 
     def _is_usual(self, helper: Helper, trainer: int) -> bool:

@@ -26,7 +26,7 @@ class RecordedWork:
         sightings = [Sighting(each.at / 1e9, here[each.thread_id], each.place, each.prompt) for each in fresh]
         if now - (heard_at := words.heartbeat / 1e9) > SILENT_S:
             sightings += [Sighting(at, here[words.thread_id], UNSEEN_PLACE) for at in (heard_at + 1e-3, now)]
-        stepped_at = words.batch_at / 1e9
+        stepped_at, about = words.batch_at / 1e9, self._reader.about.value
         return self._watch.look(
             Facts(
                 now,
@@ -36,5 +36,6 @@ class RecordedWork:
                 has_stepped=words.batches > 0 or words.optimizer_steps > 0,
                 resumed_at=words.resumed_at / 1e9,
                 fed_at=0.0 if words.batches else words.collectives_at / 1e9,
+                has_loaders_or_peers=bool(self._reader.loaders) or (about is not None and about.world_size > 1),
             )
         )

@@ -1,7 +1,8 @@
 """Finds the last sign of new work, in a job that takes no step. Nothing else in dltop decides what such a sign is.
 
 Work is new if it did not go on while the job trained, and is not the same round again. Burning CPU is neither, since
-that is how CUDA and NCCL wait. The keeper runs this, and so does a viewer for a job that has no keeper.
+that is how CUDA and NCCL wait, unless the job has no steps to show at all. The keeper runs this, and so does a viewer
+for a job that has no keeper.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from dltop.keeper import novelty
-from dltop.keeper.helpers import Helpers
+from dltop.keeper.helpers import Activity, Helpers
 from dltop.keeper.novelty import Novelty
 from dltop.probes import procfs
 from dltop.probes.exit_code import ExitWatch
@@ -25,6 +26,8 @@ PAUSE_S = 3.0
 FIRST_SPELL_S, LONGEST_SPELL_S = 1.5, 30.0
 USUAL_GAP_FACTOR, GAPS_KEPT = 3.0, 15
 MEMORY_STEP_BYTES = 4 << 20
+# A logger's bursts are shorter than this, and a polling loop takes less of a core.
+COMPUTING_S, COMPUTING_CORES = 5.0, 0.5
 
 
 class Sighting(NamedTuple):
@@ -44,6 +47,7 @@ class Facts(NamedTuple):
     has_stepped: bool = True
     resumed_at: float = 0.0
     fed_at: float = 0.0  # the last collective of a rank that loads no batches of its own
+    has_loaders_or_peers: bool = True
 
 
 class Work(NamedTuple):
@@ -60,7 +64,7 @@ class _Pause:
         self.stacks: dict[int, Novelty] = defaultdict(Novelty)
         self.commands: set[bytes] = set()
         self.memory: int | None = None
-        self.helped_at = -inf
+        self.helped_at = self.rested_at = -inf
         self._last_child: ExitWatch | None = None
 
     def follows_a_failure(self, child: int) -> bool:
@@ -136,6 +140,8 @@ class WorkWatch:
                     pause.saw(Witness.CHILDREN, facts.now)
         if activity.child_steps:
             pause.saw(Witness.CHILDREN, facts.now)
+        if not (facts.has_stepped or facts.has_loaders_or_peers):
+            self._count_computing(pause, facts, activity)
         # Later on, growth may be a leak. Before the first step it is what loading looks like.
         if not facts.has_stepped and (stat := procfs.stat(self._pid)) and stat.rss:
             if pause.memory is None:
@@ -143,3 +149,13 @@ class WorkWatch:
             elif stat.rss >= pause.memory + MEMORY_STEP_BYTES:
                 pause.memory = stat.rss
                 pause.saw(Witness.MEMORY, facts.now)
+
+    def _count_computing(self, pause: _Pause, facts: Facts, activity: Activity) -> None:
+        """A job that updates its weights by hand never steps, so computing may be its whole work."""
+        if activity.trainer_cores is None:
+            return
+        if not activity.busy and activity.trainer_cores < COMPUTING_CORES:
+            pause.rested_at = facts.now
+        moves = pause.stacks[facts.trainer].places_since(pause.sign[0]) > 1
+        if facts.now - pause.rested_at >= COMPUTING_S and (activity.busy or moves):
+            pause.saw(Witness.COMPUTING, facts.now)

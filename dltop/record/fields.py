@@ -72,6 +72,7 @@ class Witness(IntEnum):
     CHILDREN = 5
     COLLECTIVES = 6
     PROMPT = 7
+    COMPUTING = 8
 
 
 # The nanoseconds at which each bucket of a histogram but the first begins, and the bucket for a duration.

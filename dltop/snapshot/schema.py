@@ -567,7 +567,7 @@ class Holdup(NamedTuple):
 
 
 # `batches` is the last step itself; `prompt` is a notebook or shell that waits for its user.
-Witness = Literal["batches", "code", "io", "memory", "threads", "children", "collectives", "prompt"]
+Witness = Literal["batches", "code", "io", "memory", "threads", "children", "collectives", "prompt", "computing"]
 
 
 class Pause(NamedTuple):

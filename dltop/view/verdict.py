@@ -30,6 +30,7 @@ DOING = {
     "children": "has a busy child process",
     "collectives": "is completing collectives",
     "prompt": "is at a prompt",
+    "computing": "computes, or has a thread or child that does",
 }
 
 

@@ -1,7 +1,7 @@
 """Advice that would not hold is not given, and its look-alikes stay quiet."""
 
 import pytest
-from cases import BURNING, NO_CORES, ROWS
+from cases import BURNING, CASES, NO_CORES, ROWS
 from snapshots import LINE, MIB, judged, loader, rank, starved
 
 from dltop.measure.joining import restarts_of
@@ -68,10 +68,21 @@ def test_persistent_workers_alone_are_no_cure_for_a_new_loader_each_epoch(persis
 
 @pytest.mark.parametrize(
     ("shards", "words"),
-    [(3, "about 3."), (2, "only 2 shards"), (None, "shards are not known"), (1, "shards are not known")],
+    [(3, "about 3."), (2, "only 2 shards"), (None, "its own shard"), (1, "its own shard")],
 )
 def test_workers_are_kept_within_the_shards_unless_more_of_them_get_data(shards, words):
     assert words in first(starved(settings={**STREAM, "shards": shards})).fix
+
+
+@pytest.mark.parametrize("name_length", range(0, 120, 15))
+def test_a_fix_that_is_cut_never_gives_a_stream_more_workers_without_the_condition(name_length):
+    (slow,) = CASES["slow-sample"][0].loaders
+    outliers = slow.outliers._replace(worst=slow.outliers.worst._replace(file="x" * name_length))
+    advice = Advice(8, 2, True, False, 24, 2.4, 1.0, 2.4, "shared limit")
+    finding = first(slow._replace(outliers=outliers, advice=advice, settings=slow.settings._replace(kind="iterable")))
+    assert "num_workers=8" in finding.fix + finding.evidence
+    assert ("num_workers" in finding.fix) == ("its own shard" in finding.fix)
+    assert finding.evidence.count("check that a fetch") == 1
 
 
 @pytest.mark.parametrize(("least", "promise"), [(1.0, "up to 2.4"), (1.6, "at least 1.6")])

@@ -39,6 +39,8 @@ from dltop.snapshot.schema import (
     Snapshot,
     Stages,
     Standstill,
+    Step,
+    StepLine,
     WholeRun,
 )
 from dltop.stacks import frames
@@ -146,6 +148,23 @@ def test_more_workers_are_never_advised_without_cores_or_with_idle_workers():
     assert "num_workers" not in judged(*CASES["input-wait"]).findings[0].fix
 
 
+def test_a_slow_collate_comes_with_the_setting_that_would_help():
+    collating = starved(
+        BURNING, stage_ms=Stages(0.1, 5, 95, 1, 1, None, 30, 20), advice=Advice(8, 2, True, False, 30, 3.0)
+    )
+    finding = judged(rank(collating)).findings[0]
+    assert finding.code == "slow-collate"
+    assert "num_workers=8" in finding.fix
+
+
+@pytest.mark.parametrize(("calling", "in_doubt"), [("decode", False), (None, True)])
+def test_a_line_of_input_that_calls_nothing_may_have_been_seen_late(calling, in_doubt):
+    line = StepLine(LINE, 0.44, "input", calling, within="get_batch")
+    finding = judged(CASES["loop-bound"][0]._replace(step=Step(lines=(line,)))).findings[0]
+    assert finding.code == "loop-bound"
+    assert ("just before this line" in finding.fix) == in_doubt
+
+
 def test_a_receive_that_waits_for_a_busy_workers_gil_is_not_the_cause():
     busy = starved({**BURNING, "busy_fraction": 0.8}, stage_ms=Stages(0.1, 1, 150, 7, 42, None, 42, 40))
     assert judged(rank(busy)).findings[0].code == "slow-collate"
@@ -188,9 +207,9 @@ def test_another_programs_use_of_the_gpu_hides_no_hang(percent, seconds):
     assert judged(rank(main=SILENT, pause=still(seconds), gpu=Gpu(utilization_percent=percent))).state == "stalled"
 
 
-def test_a_busy_loop_may_be_the_whole_work_of_a_job_that_has_no_loader():
-    looping = rank(main=SPINNING, pause=still(99, places=3))
-    assert (judged(looping).state, judged(looping._replace(loaders=())).state) == ("stalled", "starting")
+def test_a_wait_for_a_busy_gpu_may_be_the_whole_work_of_a_job_that_has_no_loader():
+    syncing = rank(main=SPINNING, pause=still(99), gpu=Gpu(utilization_percent=99))
+    assert (judged(syncing).state, judged(syncing._replace(loaders=())).state) == ("stalled", "starting")
 
 
 @pytest.mark.parametrize("unread", [{"main": {"cpu_percent": None}}, {}])

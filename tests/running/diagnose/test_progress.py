@@ -111,6 +111,35 @@ def test_work_of_any_kind_vouches_for_a_job_and_the_verdict_says_which(impatient
 
 
 @slow
+@pytest.mark.parametrize("start", ["learn()", "threading.Thread(target=learn).start()"], ids=["itself", "on a thread"])
+def test_a_job_that_updates_its_weights_by_hand_stands_still_only_once_it_stops(impatient, spawn, start):
+    code = f"""
+import select, sys, threading, torch
+torch.set_num_threads(1)
+def learn():
+    weight = torch.zeros(200, 200, requires_grad=True)
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        loss = (torch.randn(200, 200) @ weight).square().mean()
+        weight.data -= torch.autograd.grad(loss, weight)[0]
+print("READY", flush=True)
+{start}
+threading.Event().wait()
+"""
+
+    def has_computed_long(snapshot):
+        assert snapshot.state == "starting", told(snapshot)
+        return (pause := snapshot.ranks[0].pause) and pause.for_s > 30
+
+    child = spawn([*HOOKED, sys.executable, "-c", code])
+    child.line("READY")
+    with watching(child.pid) as feed:
+        snapshot_where(feed, has_computed_long)
+        child.tell("stop")
+        stopped_at = time.monotonic()
+        assert diagnosed(feed, "main-stalled").for_s < time.monotonic() - stopped_at + 5
+
+
+@slow
 def test_optimizer_steps_on_one_batch_are_progress(impatient, standing):
     def sound(snapshot):
         assert snapshot.state in ("starting", "healthy"), told(snapshot)
