@@ -52,8 +52,8 @@ def batch_in_hand(rank: Rank) -> tuple[str, str]:
     shapes = loader.shapes if loader and loader.phase == "outside" else None
     if shapes is None:
         return "", ""
-    more = [f"It had just got {units.fields(shapes.last)}; the usual is {units.fields(shapes.usual)}."]
-    more *= bool(shapes.last)
+    as_a_rule = ", as usual" if shapes.last == shapes.usual else f"; the usual is {units.fields(shapes.usual)}"
+    more = [f"It had just got {units.fields(shapes.last)}{as_a_rule}."] * bool(shapes.last)
     if shapes.last_samples:
         listed = ", ".join(map(str, shapes.last_samples[:SAMPLES_LISTED]))
         more.append(f"It held samples {listed}{' and more' * (len(shapes.last_samples) > SAMPLES_LISTED)}.")

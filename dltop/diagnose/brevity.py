@@ -75,4 +75,10 @@ def _essential(name: str) -> re.Pattern[str]:
 
 def _clauses_within(summary: str, most: int, name: str) -> str:
     parts = re.split(f"({_essential(name).pattern}|[;:] )", summary)
-    return "".join(part if place % 2 else middle_cut(part, most) for place, part in enumerate(parts))
+    return "".join(part if place % 2 else _within(part, most) for place, part in enumerate(parts))
+
+
+def _within(clause: str, most: int) -> str:
+    """A message of several sentences makes its point in the first ones."""
+    ends = [end.start() for end in _SENTENCE_END.finditer(clause) if end.start() <= most < len(clause)]
+    return clause[: ends[-1] - 1] if ends else middle_cut(clause, most)

@@ -14,6 +14,8 @@ from dltop.snapshot.schema import BUSY_PHASES, Failure, Loader, Rank, Worker
 RECOVERY_S, AGAIN_WITHIN_S = 10.0, 60.0
 WORTH_TELLING_S = 1.0
 BEING_WRITTEN_S, MANY_ERRORS = 0.5, 3
+# torch adds this to an error of the GPU's, unless launches block.
+REPORTED_LATE = "asynchronously reported"
 SHM_WORDS = ("shared memory", "No space left on device", "torch_shm", "/torch_")
 # Reading the wrong bytes of an open file cannot raise these.
 NOT_FROM_WRONG_BYTES = ("FileNotFoundError", "PermissionError", "ImportError", "ModuleNotFoundError", "NameError")
@@ -165,6 +167,9 @@ def job_died(rank: Rank) -> Evidence | None:
         if empty and "StopIteration" in f"{ending.exception} {message}":
             reason, fix = hangs.why_it_is_empty(empty)
             summary = f"the training process ended with {ending.exception}, as {empty.name} has no batch{reason}"
+            return Evidence(summary, fix, frame=ending.frame)
+        if REPORTED_LATE in (ending.message or ""):
+            fix = "An earlier line or batch may be the cause. Run it again with CUDA_LAUNCH_BLOCKING=1 to see which."
             return Evidence(summary, fix, frame=ending.frame)
         unusual, more = batches.batch_in_hand(rank)
         fix = (

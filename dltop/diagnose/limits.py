@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from statistics import fmean
 
 from dltop.snapshot import units
 from dltop.snapshot.schema import Loader, Rank
@@ -39,7 +40,11 @@ def hidden_share(loader: Loader) -> float:
         return 0.0
     if idle.fraction is None:
         return max(0.0, (loader.run.wait_fraction or 0) - idle.run_fraction)
-    return max(0.0, (loader.wait_fraction or 0) - idle.fraction)
+    # The two shares' windows end at different batches, and their difference is small. So compare second by second.
+    recent = slice(-round(loader.window_s or 1), None)
+    seconds = zip(loader.timeline.wait_fraction[recent], loader.timeline.gpu_idle[recent], strict=False)
+    hidden = [wait - gap for wait, gap in seconds if wait is not None and gap is not None and idle.source == "events"]
+    return max(0.0, fmean(hidden) if hidden else (loader.wait_fraction or 0) - idle.fraction)
 
 
 def discards(loader: Loader) -> str | None:

@@ -84,7 +84,8 @@ def patience_s(rank: Rank, confirmed: bool = False) -> float:
     """How long it may be still before that is a stall."""
     main, blocked, pause = rank.main, rank.main.blocked_on, rank.pause
     one_call = (pause is not None and pause.places == 1) or (main.quiet_s or 0) >= BLOCKED_S
-    if pause and pause.helped:
+    # NCCL's own thread spins through a wait for a peer.
+    if pause and pause.helped and not (rank.last_collective and rank.last_collective.pending):
         limit_s = BURNING_S
     elif spins(main) or (main.runnable_fraction or 0) >= BUSY_SHARE or _has_a_busy_gpu(rank):
         limit_s = CONFIRMED_S if confirmed or gpu_is_waiting(rank) else BURNING_S

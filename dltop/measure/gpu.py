@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 
 from dltop.snapshot.schema import Gpu, GpuIdle, Loader, Period, Rank
 
-AGREEMENT = 0.1  # NVML is read once a second, so it is only this exact
-LATEST_PERIODS = 3
+AGREEMENT = 0.1  # NVML's window is not quite that of the events
+WINDOW_S = 15.0
 
 
-def busy_in(periods: Sequence[Period]) -> float | None:
-    known = [(period.gpu_busy, period.ledger.seconds) for period in periods if period.gpu_busy is not None]
+def busy_in(periods: Sequence[Period], last_s: float = inf) -> float | None:
+    known = []
+    for period in reversed(periods):
+        if period.gpu_busy is not None and last_s > 0:
+            known.append((period.gpu_busy, min(last_s, period.ledger.seconds)))
+        last_s -= period.ledger.seconds
     seconds = sum(seconds for _, seconds in known)
     return sum(busy * seconds for busy, seconds in known) / seconds if seconds else None
 
@@ -35,10 +40,11 @@ def _idle(loader: Loader, busy: float, run_busy: float) -> GpuIdle | None:
 
 
 def bounded(rank: Rank) -> Rank:
-    """The keeper's readings serve until the viewer has its own, and after the end."""
+    """The keeper's readings serve after the end, and until the viewer's are too many to come from one burst of work."""
     busy = rank.gpu and rank.gpu.busy_fraction
-    if busy is None and not (rank.gpu and rank.gpu.shared):
-        busy = busy_in(rank.history[-LATEST_PERIODS:])
+    kept = None if rank.gpu and rank.gpu.shared else busy_in(rank.history, WINDOW_S)
+    if kept is not None and (busy is None or rank.observed_s < WINDOW_S):
+        busy = kept
     if busy is None:
         return rank
     run_busy = busy_in(rank.history)

@@ -55,9 +55,8 @@ def _from_samples(fetching: Fetching, period: Period) -> Loading:
 
 
 def _gpu_idle(period: Period) -> GpuIdle | None:
-    """A period does not keep where its figure came from. Whichever it was, the GPU lost no more."""
     idle = period.gpu_idle
-    return None if idle is None else GpuIdle(idle, idle, None, "events" if period.gpu_busy is None else "nvml")
+    return None if idle is None else GpuIdle(idle, idle, None, period.gpu_idle_source)
 
 
 def in_period(rank: Rank, period: Period, steps: Steps) -> Rank:

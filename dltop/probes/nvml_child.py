@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ except ImportError:
     sys.exit()
 
 HUNG_AFTER_S = 20
+SHORTEST_SPAN_S = 1.0
 # The second means a driver older than pynvml. The job's environment may pin a pynvml that is too old to have it.
 FAILURES = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
 # The bits of nvmlClocksEventReasons, but for those that do not slow a busy device down.
@@ -32,11 +34,19 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _device(index: int) -> dict[str, Any] | None:
+def _utilization(handle: object, since_s: float) -> float | None:
+    """The usual figure covers as little as 0.2 s, so polls of it fall into step with a job that works in bursts."""
+    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    kept = _optional(pynvml.nvmlDeviceGetSamples, handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, int(since_s * 1e6))
+    percents: list[int] = [sample.sampleValue.uiVal for sample in kept[1]] if kept else []
+    return sum(percents) / len(percents) if percents else rates.gpu if rates else None
+
+
+def _device(index: int, since_s: float) -> dict[str, Any] | None:
     handle = _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
     if handle is None:
         return None
-    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    utilization = _utilization(handle, since_s)
     # Version 1 counts what the driver reserves as used, which nvidia-smi does not. Old drivers have no other.
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
@@ -47,12 +57,12 @@ def _device(index: int) -> dict[str, Any] | None:
     is_sliced = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
     reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
     if is_sliced:  # these would be the whole card's
-        rates = memory = None
+        utilization = memory = None
     return {
         "number": index,
         "uuid": _optional(pynvml.nvmlDeviceGetUUID, handle),
         "name": _optional(pynvml.nvmlDeviceGetName, handle),
-        "utilization_percent": rates.gpu if rates else None,
+        "utilization_percent": utilization,
         "memory_used_bytes": memory.used if memory else None,
         "memory_total_bytes": memory.total if memory else None,
         "power_w": None if milliwatts is None else milliwatts / 1000,
@@ -73,9 +83,11 @@ def main() -> None:
         print("null", flush=True)
         return
     signal.alarm(0)
+    asked_at = time.time()  # the clock of NVML's samples
     for _ in sys.stdin:
         signal.alarm(HUNG_AFTER_S)
-        devices = map(_device, range(_optional(pynvml.nvmlDeviceGetCount) or 0))
+        since_s, asked_at = min(asked_at, time.time() - SHORTEST_SPAN_S), time.time()
+        devices = (_device(index, since_s) for index in range(_optional(pynvml.nvmlDeviceGetCount) or 0))
         print(json.dumps([device for device in devices if device]), flush=True)
         signal.alarm(0)
 

@@ -188,11 +188,14 @@ class Settings(NamedTuple):
     frame: Frame | None = None  # the user's line that makes its iterator
 
 
+GpuSource = Literal["events", "nvml"]  # NVML's utilisation gives only the most that the idle time can be
+
+
 class GpuIdle(NamedTuple):
     fraction: float | None
     run_fraction: float
     longest_s: float | None
-    source: Literal["events", "nvml"] = "events"  # NVML's utilisation gives only the most that it can be
+    source: GpuSource = "events"
 
 
 class Stage(NamedTuple):
@@ -672,6 +675,7 @@ class Period(NamedTuple):
     batch_elements: float | None = None  # in the tensors of one batch
     gpu_busy: float | None = None  # as `Gpu.busy_fraction`
     steps: int = 0  # of the optimizer
+    gpu_idle_source: GpuSource = "events"
 
     @property
     def cycles(self) -> int:

@@ -74,9 +74,12 @@ def outwards(frame: FrameType | None) -> list[FrameType]:
 
 def line_of(innermost: FrameType) -> tuple[StepLine, Sign]:
     frames = outwards(innermost)
-    shown = (frame for frame in frames if not is_transparent(frame.f_code.co_filename, frame.f_code.co_name))
     frame, calls = innermost, list[CodeType]()
-    for each in shown:
+    for each in frames:
+        if is_transparent(each.f_code.co_filename, each.f_code.co_name):
+            if is_in(each.f_code.co_filename, f"{HOOK}core/"):  # its calls, as for a CUDA event, are not the job's
+                calls.clear()
+            continue
         if package_of(each.f_code.co_filename) is None:
             frame = each
             break

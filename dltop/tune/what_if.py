@@ -93,7 +93,7 @@ def predict(
     predictions = _try(predictor, current, space.cores, rank, loader, workers, prefetch)
     # Among other processes, each worker wins a share of the cores, so fewer would not do as well either.
     fewest = current.num_workers if space.crowded else 0
-    most = current.num_workers if space.full else math.inf
+    most = current.num_workers if space.full else max(current.num_workers, _most_workers(load, space, reading))
     best = _cheapest_near_best([p for p in (*predictions, current) if fewest <= p.num_workers <= most], current)
     advice = Advice(*best[:5], best.batches_per_s / current.batches_per_s, loaders=load.loaders)
     if advice.gain >= remarks.NOTICEABLE_GAIN:
@@ -113,6 +113,12 @@ def predict(
         caveats=remarks.caveats(load, rank, loader, current, best),
         advice=advice,
     )
+
+
+def _most_workers(load: Workload, space: Room, reading: Reading) -> float:
+    """Beyond the cores, workers gain only what they take from the step, which needs it to launch a GPU's kernels."""
+    cpu_s = sum(work.cpu for work in load.fetches) * load.loaders
+    return math.ceil(space.cores * sum(map(sum, load.fetches)) / cpu_s) if reading.spins and cpu_s else math.inf
 
 
 def _other_gains(

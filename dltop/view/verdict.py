@@ -211,10 +211,11 @@ def _finished(snapshot: Snapshot, rank: Rank) -> str:
         return f"the job {ended or 'has ended'}"
     waited = rank.run_ledger.input if rank.run_ledger else loader.run.wait_fraction
     awaited = "input" if rank.run_ledger or len(rank.loaders) == 1 else loader.name
+    idle = loader.gpu_idle
     return (
         f"the job {ended or 'ended'} after {units.plural(loader.batches, 'batch')}; "
         f"the loop waited for {awaited} {units.percent(waited)} of the run"
-    )
+    ) + (f", which left the GPU idle {idle_text(idle, idle.run_fraction)}" if idle else "")
 
 
 def _incidents_cost(snapshot: Snapshot) -> str:
@@ -235,6 +236,8 @@ def _healthy(rank: Rank) -> str:
     loader, main = rank.chief_loader, rank.main
     if rank.feeds_itself and rank.pace and rank.ledger:
         making = f"making input takes {units.percent(rank.ledger.input)} of the time"
+        if rank.gpu and rank.gpu.busy_fraction is not None:
+            making += f", and the GPU is busy {units.percent(rank.gpu.busy_fraction)}"
         return f"{units.number(rank.pace.per_s)} steps/s with no loader; {making}"
     if main.phase == "outside" and (main.for_s or 0) >= LONG_OUTSIDE_S and rank.hooked:
         if rank.optimizer_steps and rank.pause and rank.pause.for_s < LONG_OUTSIDE_S:

@@ -22,6 +22,11 @@ def hidden():
     train(slow_loader(40), lambda batch: (synchronize(), launch(0.2 if batch < 1 else 0.08)), epochs=1)
 
 
+def slow_to_start():
+    samples = Samples(lambda index: time.sleep(0 if index else 1.5), 20)
+    train(DataLoader(samples), lambda batch: (launch(0.02), synchronize()), epochs=1)
+
+
 def capturing():
     def step(batch):
         driver.capturing = 5 <= batch < 10

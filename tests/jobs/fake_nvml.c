@@ -1,8 +1,10 @@
-/* Two GPUs behind NVML's C interface. FAKE_NVML=hang or crash makes a query do that.
+/* Two GPUs behind NVML's C interface. FAKE_NVML=hang or crash makes a query do that, and with
+   FAKE_NVML=bursts the driver keeps samples, of which one in five is busy.
    Built with -DOLD_DRIVER, it lacks version 2 of the memory call; with -DBUSY, both are 98% busy. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 enum { SUCCESS = 0, NOT_SUPPORTED = 3, VERSION_MISMATCH = 25 };
@@ -27,6 +29,20 @@ int nvmlDeviceGetUtilizationRates(long device, unsigned *rates) {
 #else
     rates[0] = 40 * device;
 #endif
+    return SUCCESS;
+}
+
+struct sample { unsigned long long at_us, percent; };
+
+int nvmlDeviceGetSamples(long device, int type, unsigned long long since_us, int *kind, unsigned *count,
+                         struct sample *samples) {
+    if (!is("bursts")) return NOT_SUPPORTED;
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    unsigned long long at_us = now.tv_sec * 1000000ULL + now.tv_usec - 100000;
+    for (*count = 0; *count < 100 && at_us > since_us; ++*count, at_us -= 200000)
+        if (samples) samples[*count] = (struct sample){at_us, *count ? 0 : 100};
+    if (!samples) *count = 100;
     return SUCCESS;
 }
 

@@ -2,9 +2,12 @@
 
 import json
 import os
+import statistics
 import sys
 import tempfile
+import threading
 import time
+import timeit
 from contextlib import contextmanager
 
 import torch
@@ -78,14 +81,14 @@ def idle_share(events):
     busy = spans(lambda event: event.get("cat") in BUSY)
     assert waits and busy, "the profiler saw nothing run on the device"
     idle = 0
-    for began, ended in waits:
+    for began, ended in waits[1:]:  # the first is start-up
         idle_from = began
         for start, stop in busy:
             if start < ended and stop > idle_from:
                 idle += max(0, start - idle_from)
                 idle_from = stop
         idle += max(0, ended - idle_from)
-    return idle / (waits[-1][1] - waits[0][0])
+    return idle / (waits[-1][1] - waits[0][1])
 
 
 @contextmanager
@@ -208,14 +211,50 @@ def one_rank(store):
     sys.stdin.readline()
 
 
-def timed():
-    """Prints the seconds that each batch of a very short step takes."""
-    step, count = trainer(), 2000
-    began = time.perf_counter()
-    for batch in images(count, fetch_s=0):
+def two_ranks(folder):
+    """Under torchrun. Rank 1 gets each fault once the folder has a file of that name."""
+    rank = int(os.environ["RANK"])
+    os.environ["NCCL_HOSTID"] = f"host{rank}"  # NCCL refuses two ranks of one host on one GPU
+    dist.init_process_group("gloo" if REHEARSAL else "nccl")
+    step = trainer(nn.parallel.DistributedDataParallel)
+    print("READY", flush=True)
+    for batch in images(10**6, fetch_s=0):
+        if rank and os.path.exists(f"{folder}/straggle"):
+            extra_work()
+        if rank and os.path.exists(f"{folder}/stall"):
+            threading.Event().wait()
         step(batch)
-    torch.cuda.synchronize()
-    print((time.perf_counter() - began) / count)
+        torch.cuda.synchronize()
+
+
+def extra_work():
+    until = time.monotonic() + 0.03
+    while time.monotonic() < until:
+        pass
+
+
+def bursts():
+    """Busy for a fifth of each second, which is how often NVML is read."""
+    launch = sleeper()
+    print("READY", flush=True)
+    for _ in images(60, fetch_s=0.8):
+        launch(0.2)
+        torch.cuda.synchronize()
+
+
+def out_of_memory():
+    lengths = [100] * 40 + [10**6]
+    for batch in DataLoader(lengths, collate_fn=lambda given: torch.ones(given[0], 1)):
+        column = batch.to(DEVICE)
+        column @ column.T
+        time.sleep(0.02)
+
+
+def timed():
+    """Prints the seconds that a `next()` takes which has nothing to fetch."""
+    torch.zeros(1, device=DEVICE)
+    batches = iter(DataLoader(range(10**6), collate_fn=len))
+    print(statistics.median(timeit.repeat(lambda: next(batches), number=2000, repeat=9)) / 2000)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dltop.collect.probing import Probes
 from dltop.collect.processes.family import Family
 from dltop.collect.processes.rivals import Rivals
 from dltop.measure import cores
+from dltop.measure.gpu import WINDOW_S as GPU_WINDOW_S
 from dltop.measure.series import Growth, Rate
 from dltop.probes import machine, process
 from dltop.probes.cgroup import Cgroups
@@ -19,7 +20,7 @@ from dltop.snapshot.schema import Cpu, Gpu, Memory
 
 WINDOW_S = 5.0
 MIN_WINDOW_S = 0.4
-GPU_WINDOW_S, FEWEST_GPU_S = 15.0, 2.0
+FEWEST_GPU_S = 2.0
 GROWING_EVERY_S, SETTLED_EVERY_S = 1.9, 9.9
 # Other processes are counted at first, and later only while this many cores, and this share, are unaccounted for.
 YOUNG_S, UNEXPLAINED_CORES, UNEXPLAINED_SHARE = 1.5, 0.25, 0.05

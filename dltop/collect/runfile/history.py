@@ -93,7 +93,8 @@ def _period(saved: periods.Period, zero_s: float) -> Period:
     gpu_known = spent.gpu_span_ns >= GPU_COVERS_SHARE * span_ns
     idle = _share(spent.gpu_idle_ns, spent.gpu_span_ns) if gpu_known else None
     busy = _share(spent.gpu_busy_ns, spent.gpu_read_ns) if spent.gpu_read_ns >= GPU_COVERS_SHARE * span_ns else None
-    if busy is not None and gpu.contradicts(busy, idle):
+    by_nvml = gpu.contradicts(busy, idle)
+    if busy is not None and by_nvml:
         idle = min(1 - busy, _share(spent.input_ns, span_ns))
     return Period(
         began_at=zero_s + saved.began / 1e9,
@@ -134,5 +135,6 @@ def _period(saved: periods.Period, zero_s: float) -> Period:
         epochs=saved.epochs,
         batch_elements=saved.elements,
         gpu_busy=busy,
+        gpu_idle_source="nvml" if by_nvml else "events",
         steps=saved.steps,
     )

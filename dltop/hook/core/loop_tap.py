@@ -268,7 +268,10 @@ class LoopTap(Generic[Iterator]):
             if gaps and gaps.device != device:
                 gaps.withdraw()
                 gaps = None
-            self._gaps = self.slot.gaps = gaps or (None if device is None else gpu_gaps.GapTimer(self.region, device))
+            # The wait for the first batch is start-up, which no share of the time counts.
+            if gaps is None and device is not None and self.words[BATCH_COUNT]:
+                gaps = gpu_gaps.GapTimer(self.region, device)
+            self._gaps = self.slot.gaps = gaps
 
     def _close_epoch(self, ended: int, closing_ns: int, complete: bool) -> None:
         words = self.words

@@ -6,11 +6,27 @@ import pytest
 from cases import CASES, IN_COLLECTIVE, SILENT, SPINNING, STEADY, in_call, peer, still
 from snapshots import LINE, judged, loader, rank, starved
 
+from dltop.diagnose.limits import hidden_share
 from dltop.feed.summary import Summariser
 from dltop.hook.core.collectives import _unfinished
 from dltop.measure.gpu import bounded
 from dltop.probes.nvml import Device
-from dltop.snapshot.schema import BatchSize, Collective, Frame, Gpu, GpuIdle, Ledger, Period, Snapshot, Step, StepLine
+from dltop.snapshot.schema import (
+    BatchSize,
+    Collective,
+    Failure,
+    Field,
+    Frame,
+    Gpu,
+    GpuIdle,
+    Ledger,
+    Period,
+    Shapes,
+    Snapshot,
+    Step,
+    StepLine,
+    Timeline,
+)
 from dltop.view.verdict import sentences
 
 BUSY, THROTTLED = Gpu(busy_fraction=0.98), Gpu(clock_mhz=600, max_clock_mhz=1980, throttled=("heat",))
@@ -31,6 +47,45 @@ def test_a_busy_gpu_is_not_starved(timed, busy, source, words, reader):
     read = {"gpu": Gpu(busy_fraction=busy)} if reader == "viewer" else {"history": (Period(0, STEADY, gpu_busy=busy),)}
     snapshot = judged(bounded(rank(starved(gpu_idle=timed and GpuIdle(timed, timed, 1)), **read)))
     assert snapshot.ranks[0].loaders[0].gpu_idle.source == source and words in sentences(snapshot, None)[0]
+
+
+@pytest.mark.parametrize(("observed_s", "state"), [(3, "slow"), (20, "healthy")])
+def test_neither_one_burst_of_work_nor_a_busy_past_hides_a_starved_gpu(observed_s, state):
+    history = (Period(0, STEADY._replace(seconds=3600), gpu_busy=0.98), Period(3600, STEADY, gpu_busy=0.38))
+    watched = rank(starved(gpu_idle=GpuIdle(0.6, 0.1, 1)), gpu=BUSY, history=history, observed_s=observed_s)
+    assert judged(bounded(watched)).state == state
+
+
+def test_hidden_waits_are_counted_over_the_same_seconds_as_the_gaps():
+    timeline = Timeline(wait_fraction=(0.0, 0.9, 0.9, 1.0), gpu_idle=(None, 0.86, 0.86, None))
+    after_warm_up = loader(wait_fraction=0.9, gpu_idle=GpuIdle(0.79, 0.79, 1), timeline=timeline)
+    assert hidden_share(after_warm_up) == pytest.approx(0.04)
+
+
+def test_a_finished_job_says_what_its_waits_cost_the_gpu():
+    ended = rank(starved(gpu_idle=GpuIdle(None, 0.01, 1)), status="finished")
+    assert "left the GPU idle 1%" in sentences(judged(ended), None)[0]
+
+
+OUT_OF_MEMORY = (
+    "CUDA out of memory. Tried to allocate 97.66 GiB. GPU 0 has a total capacity of 79.18 GiB of which 75.45 GiB is "
+    "free. Including non-PyTorch memory, this process has 1.47 GiB memory in use."
+)
+ASSERTION = "CUDA error: device-side assert triggered"
+LATE = "\nCUDA kernel errors might be asynchronously reported at some other API call"
+
+
+@pytest.mark.parametrize(
+    ("message", "words", "blames_the_batch"),
+    [(OUT_OF_MEMORY, "97.66 GiB;", True), (ASSERTION, ASSERTION, True), (ASSERTION + LATE, "LAUNCH_BLOCKING", False)],
+)
+def test_a_cuda_error_names_the_batch_in_hand_unless_it_may_be_an_earlier_ones(message, words, blames_the_batch):
+    usual, last = ((Field("ids", (16, length), "int64", 16 * length, 128 * length),) for length in (139, 400_000))
+    holding = loader(shapes=Shapes(usual=usual, largest=last, last=last))
+    ending = Failure("exit", 0, exception="AcceleratorError", message=message)
+    (finding,) = judged(rank(holding, status="died", ending=ending)).findings
+    assert words in finding.summary + finding.fix
+    assert ("400000" in finding.summary, "400000" in finding.evidence) == (blames_the_batch,) * 2
 
 
 def test_a_busy_gpu_is_healthy_without_the_hook_too():
@@ -165,6 +220,14 @@ def test_a_stale_receive_hides_neither_a_collective_nor_a_rank_that_is_stuck():
     assert (_unfinished([stale, done]), _unfinished([stale, pending])) == ([], [pending])
     stuck = peer(1, main=SILENT, pause=still(25), last_collective=Collective(7, True, "coalesced", "0"))
     assert judged(peer(0, **in_call("all_reduce")), stuck).findings[0].rank == 1
+
+
+@pytest.mark.parametrize(("pending", "blamed"), [(True, [1]), (False, [])])
+def test_a_thread_that_spins_beside_a_pending_collective_is_no_helper(pending, blamed):
+    shared = Gpu(utilization_percent=100, shared="processes")
+    waiting = peer(0, main=SPINNING, pause=still(25, helped=True), last_collective=Collective(7, pending, None, None))
+    snapshot = judged(waiting, peer(1, main=SILENT, pause=still(25), gpu=shared))
+    assert [finding.rank for finding in snapshot.findings] == blamed
 
 
 def test_where_the_flight_recorder_is_off_its_variable_is_named():

@@ -25,6 +25,10 @@ def test_a_wait_behind_queued_work_is_not():
     assert loader["run"]["wait_fraction"] > 0.3 and loader["gpu_idle"]["run_fraction"] < 0.08
 
 
+def test_the_wait_for_the_first_batch_is_no_gap():
+    assert loader_after("slow_to_start")[0]["gpu_idle"]["longest_s"] < 1
+
+
 def test_nothing_is_touched_during_graph_capture():
     assert loader_after("capturing")[0]["gpu_idle"] is not None
 

@@ -6,12 +6,11 @@ With GPU_REHEARSAL=1 most of these run on the CPU and the stand-in, which checks
 import linecache
 import os
 import select
-import statistics
 import sys
 import time
 
 import pytest
-from harness import HOOKED, JOBS, dltop_json, run, snapshot_where, told, until, watching
+from harness import HOOKED, JOBS, TORCHRUN, diagnosed, dltop_json, run, snapshot_where, told, until, watching
 
 PYTHON = os.environ.get("GPU_PYTHON") or sys.executable
 REHEARSAL = bool(os.environ.get("GPU_REHEARSAL"))
@@ -54,14 +53,16 @@ def test_a_wait_hidden_by_queued_work_is_no_gap():
 @pytest.mark.parametrize(
     "name", ["plain", *(pytest.param(name, marks=hardware_only) for name in ("fsdp2", "compiled")), "lightning_ddp"]
 )
-def test_the_gaps_of_a_training_job_agree_with_torchs_profiler(name, monkeypatch):
+def test_the_gaps_of_a_training_job_agree_with_torchs_profiler(name, monkeypatch, capsys):
     if name == "lightning_ddp" and run([PYTHON, "-c", "import lightning"], status=None).returncode:
         pytest.skip(f"{PYTHON} lacks lightning")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     rank, printed = rank_after(name)
     profilers = float(printed.splitlines()[-1])
-    assert profilers > 0.2
-    assert rank["loaders"][-1]["gpu_idle"]["run_fraction"] == pytest.approx(profilers, abs=0.03)
+    idle = rank["loaders"][-1]["gpu_idle"]
+    with capsys.disabled():
+        print(f" idle {idle['run_fraction']:.1%} by {idle['source']}, {profilers:.1%} by the profiler ", end="")
+    assert profilers > 0.2 and idle["run_fraction"] == pytest.approx(profilers, abs=0.03)
 
 
 @hardware_only
@@ -75,6 +76,23 @@ def test_an_assertion_on_the_device_is_the_jobs_crash():
     assert "dltop:" not in run(gpu_job("asserting"), status=1).stderr
     report = dltop_json("report")
     assert report["state"] == "crashed" and "CUDA error" in report["findings"][0]["summary"]
+    assert "CUDA_LAUNCH_BLOCKING=1" in report["findings"][0]["fix"]
+
+
+@hardware_only
+def test_running_out_of_memory_names_the_batch():
+    run(gpu_job("out_of_memory"), status=1)
+    summary = dltop_json("report")["findings"][0]["summary"]
+    assert "CUDA out of memory" in summary and "1000000×1, against 100×1" in summary
+
+
+@hardware_only
+def test_nvml_does_not_fall_into_step_with_bursts_of_work(spawn):
+    child = spawn(gpu_job("bursts"))
+    child.line("READY")
+    with watching(child.pid) as feed:
+        (rank,) = snapshot_where(feed, lambda snapshot: snapshot.ranks[0].observed_s > 12).ranks
+    assert rank.gpu.busy_fraction == pytest.approx(0.2, abs=0.05) and rank.chief_loader.gpu_idle.source == "events"
 
 
 @hardware_only
@@ -129,12 +147,21 @@ def test_nccl_with_one_rank_raises_no_alarm_and_shows_its_last_collective(spawn,
     assert last["sequence"] > 0 and not last["pending"] and last["operation"] == ("all_reduce" if REHEARSAL else None)
 
 
+def test_under_nccl_a_straggler_and_then_a_stalled_rank_are_named_with_their_lines(spawn, tmp_path):
+    command = [*HOOKED, PYTHON, *TORCHRUN[1:], JOBS / "real_gpu.py", "two_ranks", tmp_path]
+    child = spawn(command, env={"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"})
+    child.line("READY")
+    with watching(child.pid) as feed:
+        snapshot_where(feed, lambda snapshot: snapshot.state == "healthy")
+        for fault, code, function in (("straggle", "rank-straggler", "extra_work"), ("stall", "main-stalled", "ranks")):
+            (tmp_path / fault).touch()
+            finding = diagnosed(feed, code, 50, function, also=("rank-straggler", "step-slowed"))
+            assert finding.rank == 1
+
+
 def test_the_hooks_cost_with_cuda_events_on(capsys):
-    seconds = {False: [], True: []}
-    for hooked in (False, True, True, False):  # in this order, a machine that drifts favours neither
-        seconds[hooked].append(float(run(gpu_job("timed", hooked=hooked)).stdout))
+    plain, hooked = (float(run(gpu_job("timed", hooked=hooked)).stdout) * 1e6 for hooked in (False, True))
     assert dltop_json("report")["ranks"][0]["loaders"][0]["gpu_idle"] is not None
-    plain, hooked = (statistics.mean(seconds[each]) for each in (False, True))
     with capsys.disabled():
         where = "the stand-in" if REHEARSAL else "the GPU"
-        print(f"\nOn {where}, a step of {plain * 1000:.2f} ms takes {hooked / plain:.3f} times as long with the hook.")
+        print(f"\nOn {where}, an empty next() takes {plain:.0f} µs, and {hooked:.0f} µs with the hook.")
