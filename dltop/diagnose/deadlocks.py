@@ -118,7 +118,8 @@ def _judge(ranks: Sequence[Rank]) -> tuple[Kind, Evidence] | None:
     else:
         limit_s = 0 if len(sides) > 1 or any(map(progress.gpu_is_waiting, running)) else progress.BURNING_S
         summary = f"every rank waits in {where}{unread or ', and none is missing'}"
-        fix = "If this lasts, compare their tensors' shapes, then try NCCL_DEBUG=INFO."
+        check = "look for a call that only some ranks make" if len(sides) > 1 else "compare their tensors' shapes"
+        fix = f"If this lasts, {check}, then try NCCL_DEBUG=INFO."
     more = sentence(_listed(sides, waiting)) + " " if len(sides) > 1 else ""
     evidence = Evidence(summary, fix, frame=call.frame, for_s=for_s, more=more + stuck.what_is_usual(running[0]))
     return (_kind(running[0]), evidence) if for_s >= limit_s else None

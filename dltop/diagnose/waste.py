@@ -26,10 +26,12 @@ def too_many_workers(rank: Rank, loader: Loader) -> Evidence | None:
         return None
     if stages.fetch is None or not stages.outside or loader.fetch_ms.p99 is None or busy_share(loader) is None:
         return None
-    # Judged against the step itself, so that a pause in training does not make workers look spare.
-    needed = max(1, math.ceil(HEADROOM * (stages.fetch + (stages.collate or 0) + (stages.send or 0)) / stages.outside))
-    needed = max(needed, math.ceil(loader.fetch_ms.p99 / stages.outside / (loader.settings.prefetch_factor or 2)))
-    if needed > count / 2:
+    # Judged against the quickest second, so that compiling or a checkpoint does not make workers look spare.
+    step_ms = min([stages.outside, *(1000 / rate for rate in loader.timeline.batches_per_s if rate)])
+    prefetch = loader.settings.prefetch_factor or 2
+    needed = max(1, math.ceil(HEADROOM * (stages.fetch + (stages.collate or 0) + (stages.send or 0)) / step_ms))
+    needed = max(needed, math.ceil(loader.fetch_ms.p99 / step_ms / prefetch))
+    if needed > count / 2 or (loader.batches or 0) <= count * prefetch:
         return None
     private = sum(worker.uss_bytes or 0 for worker in loader.workers) * (count - needed) / count
     saving = f" and free about {units.size(private)}" if private else ""

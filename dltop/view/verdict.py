@@ -211,11 +211,11 @@ def _finished(snapshot: Snapshot, rank: Rank) -> str:
         return f"the job {ended or 'has ended'}"
     waited = rank.run_ledger.input if rank.run_ledger else loader.run.wait_fraction
     awaited = "input" if rank.run_ledger or len(rank.loaders) == 1 else loader.name
-    idle = loader.gpu_idle
+    idle, waits = loader.gpu_idle, ", which" if len(rank.loaders) == 1 else f"; {loader.name}"
     return (
         f"the job {ended or 'ended'} after {units.plural(loader.batches, 'batch')}; "
         f"the loop waited for {awaited} {units.percent(waited)} of the run"
-    ) + (f", which left the GPU idle {idle_text(idle, idle.run_fraction)}" if idle else "")
+    ) + (f"{waits} left the GPU idle {idle_text(idle, idle.run_fraction)}" if idle else "")
 
 
 def _incidents_cost(snapshot: Snapshot) -> str:

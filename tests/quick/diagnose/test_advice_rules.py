@@ -17,6 +17,7 @@ from dltop.snapshot.schema import (
     SlowSample,
     Stage,
     Stages,
+    Timeline,
 )
 from dltop.tune import room
 
@@ -192,3 +193,14 @@ def test_no_stage_is_named_that_the_doubt_could_overturn(doubt, is_named):
     stages = Stage("Resize", 0.7, frame=LINE, doubt=doubt), Stage("Tokenize", 0.3, frame=LINE)
     finding = first(starved(BURNING, fetch_stages=stages), cpu=NO_CORES, hot_lines=(HotLine(LINE, 0.7, 99),))
     assert ("Resize" in finding.summary + finding.fix, finding.frame is not None) == (is_named, is_named)
+
+
+@pytest.mark.parametrize(
+    ("batches", "rates", "codes"),
+    [(900, (0.8,) * 15, ["too-many-workers"]), (900, (0.0,) * 14 + (14.0,), []), (3, (0.0,) * 14 + (1.0,), [])],
+    ids=["long steps", "after a pause", "after compiling"],
+)
+def test_one_long_step_does_not_make_workers_spare(batches, rates, codes):
+    stages = Stages(fetch=550, wait=0.3, outside=1250)
+    resting = loader(13, batches=batches, stage_ms=stages, timeline=Timeline(batches_per_s=rates))
+    assert [finding.code for finding in judged(rank(resting)).findings] == codes

@@ -213,6 +213,7 @@ def test_what_is_no_mismatch(other):
     ranks = [rank(number=n, world_size=4, **in_call("", last_collective=call)) for n, call in enumerate(calls)]
     (finding,) = judged(*ranks).findings
     assert (finding.code, finding.state, finding.rank) == ("main-spinning", "stalled", None)
+    assert "only some ranks" in finding.fix
 
 
 def test_a_stale_receive_hides_neither_a_collective_nor_a_rank_that_is_stuck():

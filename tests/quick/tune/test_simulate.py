@@ -1,11 +1,14 @@
 """The replay, against cases whose answer is known."""
 
 import gc
+from math import inf
 
 import pytest
 
+from dltop.tune.room import Room
 from dltop.tune.simulate import Setting, simulate
-from dltop.tune.workload import Step, Work, Workload, at_extreme_paces
+from dltop.tune.what_if import _most_workers
+from dltop.tune.workload import Reading, Step, Work, Workload, at_extreme_paces
 
 NOTHING = Work(0, 0)
 
@@ -90,3 +93,11 @@ def test_only_a_computing_step_has_two_paces():
     )
     assert paces(*[Work(0.05, 0), Work(0.1, 0)] * 16) == pytest.approx([1 / 1.4, 1.4])
     assert paces(*[Work(0.001, 0.05)] * 16, *[Work(0.002, 0.1)] * 16) == []
+
+
+@pytest.mark.parametrize(
+    ("fetch", "on_gpu", "most"), [(Work(0.5, 0), True, 16), (Work(0.125, 0.375), True, 64), (Work(0.5, 0), False, inf)]
+)
+def test_workers_may_not_crowd_out_the_step_that_feeds_a_gpu(fetch, on_gpu, most):
+    space = Room(16, 16, full=False, crowded=False, shared=False)
+    assert _most_workers(load_of([fetch] * 20, []), space, Reading(spins=on_gpu)) == most
