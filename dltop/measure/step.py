@@ -40,6 +40,12 @@ def _are_alike(one: Period, other: Period) -> bool:
     return (one.fetching and one.fetching.loader) == (other.fetching and other.fetching.loader)
 
 
+def _kept_pace(earlier: Period, earlier_ms: float, later: Period, later_ms: float) -> bool:
+    """The step has doubled, but the loop is hardly slower: its time has only moved there from a wait or a pause."""
+    then, now = (each.ledger.seconds * 1000 / each.cycles for each in (earlier, later))
+    return later_ms >= 2 * earlier_ms and now - then < (later_ms - earlier_ms) / 2
+
+
 def _ms_by_line(periods: Sequence[Period]) -> dict[object, float]:
     seconds: dict[object, float] = defaultdict(float)
     for period in periods:
@@ -77,9 +83,10 @@ class Steps:
         alike = [pair for pair in self._sure if compared and _are_alike(pair[0], period)]
         usual_ms = quantile(((each_ms, each.ledger.seconds) for each, each_ms in alike), QUICK_SHARE)
         # A job that begins slowly, as while it compiles, has not slowed down.
-        quick = [
-            x for x, x_ms in alike if usual_ms and x_ms <= QUICK_WITHIN * usual_ms and x.began_at < period.began_at
+        before = [
+            (x, x_ms) for x, x_ms in alike if x.began_at < period.began_at and not _kept_pace(x, x_ms, period, ms)
         ]
+        quick = [x for x, x_ms in before if usual_ms and x_ms <= QUICK_WITHIN * usual_ms]
         quick = quick if sum(each.ledger.seconds for each in quick) >= QUICK_FOR_S else []
         now, earlier = _ms_by_line([period]), _ms_by_line(quick)
 

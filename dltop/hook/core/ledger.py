@@ -87,7 +87,10 @@ class Ledger:
         new_rounds, self._rounds = rounds - self._rounds, rounds
         if (batches := sum(slot.region.words[LOADER.batches] for slot in _training(slots, rounds))) != self._fed[0]:
             self._fed = batches, rounds
-        self._feeds_itself = rounds > 0 and rounds - self._fed[1] >= STEPS_WITHOUT_A_BATCH
+        feeds_itself = rounds > 0 and rounds - self._fed[1] >= STEPS_WITHOUT_A_BATCH
+        if feeds_itself and not self._feeds_itself:  # the long gap since the last batch was steps, and no pause
+            self._steps.forget_overruns()
+        self._feeds_itself = feeds_itself
         if not self.began:
             # Start-up says nothing of the steady state, so the ledger begins with the first step. A job may take a few
             # to warm up, before its loader's first batch.

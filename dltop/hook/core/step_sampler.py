@@ -81,6 +81,9 @@ class StepSampler:
         elif part == "pause" and self._paused_in != gap.began:
             self.pauses, self._paused_in = self.pauses + 1, gap.began
 
+    def forget_overruns(self) -> None:
+        self._overran.clear()
+
     def _part(self, seen: Seen, thread_id: int, gap: Gap, moment: Moment) -> tuple[Part, Waited | None]:
         line, signs, in_native_code = seen.line, seen.signs, moment.gil is Gil.FREE or gap.has_rival
         mostly_overruns = self._mostly_overruns(line, gap, moment)

@@ -5,18 +5,22 @@ from cases import BURNING, CASES, NO_CORES, ROWS
 from snapshots import LINE, MIB, judged, loader, rank, starved
 
 from dltop.measure.joining import restarts_of
+from dltop.measure.step import Steps
 from dltop.record.fields import Epoch
 from dltop.snapshot.schema import (
     Advice,
     Frame,
     GpuIdle,
     HotLine,
+    Ledger,
     Outliers,
+    Period,
     Process,
     Restarts,
     SlowSample,
     Stage,
     Stages,
+    Step,
     Timeline,
 )
 from dltop.tune import room
@@ -204,3 +208,11 @@ def test_one_long_step_does_not_make_workers_spare(batches, rates, codes):
     stages = Stages(fetch=550, wait=0.3, outside=1250)
     resting = loader(13, batches=batches, stage_ms=stages, timeline=Timeline(batches_per_s=rates))
     assert [finding.code for finding in judged(rank(resting)).findings] == codes
+
+
+@pytest.mark.parametrize(("steps_then", "earlier_ms"), [(100, None), (1000, 5)], ids=["a pause", "a quicker loop"])
+def test_a_step_is_compared_only_with_a_time_when_the_loop_was_quicker(steps_then, earlier_ms):
+    share = steps_then / 1000
+    then = Period(0, Ledger(5, 0, share, 1 - share), steps=steps_then)
+    step = Steps([then, *(Period(at, Ledger(5, 0, 1), steps=100) for at in (5, 10, 15))]).lately(Step())
+    assert (step.ms, step.earlier_ms) == (50, earlier_ms)
