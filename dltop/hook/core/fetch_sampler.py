@@ -6,13 +6,14 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, itemgetter
+from time import monotonic_ns, thread_time_ns
 from types import CodeType, FrameType
 from typing import TypeVar
 
 from dltop.hook.core import variables
 from dltop.hook.core.containment import optional
 from dltop.hook.core.frames import HOOK_FOLDER, codes_of, other_threads_frames
-from dltop.hook.core.ticking import SECOND, Gil, Moment, quick_switches
+from dltop.hook.core.ticking import SECOND, Moment, Pace, quick_switches
 from dltop.record.documents import FetchProfile, SlowFile, Spot
 from dltop.record.fields import PHASE_BITS, PHASE_MASK, UNKNOWN, Phase, SampleKind
 from dltop.record.format2 import FETCH, SLOWEST_KEPT
@@ -26,6 +27,9 @@ MAX_SPOTS, MAX_CALLS, MAX_KNOWN = 48, 48, 512
 OWNERS_KEPT = 16
 TELLING_CALLS = 4  # classes may share a method, and then differ in what it calls
 HAND_BACK_S = 0.0002  # an interrupted thread wants the GIL back at once, and must have had it before frames are held
+# A glance that meets a call which keeps the GIL spins through it. So each earns a rest of this many times its cost.
+GLANCE_REST, SAVED_UP_NS = 100, SECOND
+LONG_REST_NS = 2 * SECOND  # through a shorter one nothing is counted: fewer exact looks beat more blurred ones
 HALF_LIFE_NS = 20 * SECOND
 SAVE_EVERY_NS = 2 * SECOND
 LASTING_NS = 30_000_000  # a sample that has taken this long has its file looked for
@@ -62,8 +66,9 @@ def _call(code: CodeType, line: int | None, owner: str | None) -> stages.Call:
 
 
 class FetchSampler:
-    def __init__(self, lane: Region, save_every_ns: int = SAVE_EVERY_NS) -> None:
-        self._lane, self._save_every_ns = lane, save_every_ns
+    def __init__(self, lane: Region, save_every_ns: int = SAVE_EVERY_NS, glances: bool = False) -> None:
+        self._lane, self._save_every_ns, self._glances = lane, save_every_ns, glances
+        lane.words[FETCH.glancing_since] = 0  # the last worker may have ended in one
         # Each epoch's new worker goes on from the counts that the last one left: recent, late among those, and in all.
         before = unpack_note(FetchProfile, bytes(lane.spans["profile"])) or FetchProfile()
         self._counts = {Spot(*spot[:6]): [spot.recent, spot.blurred, spot.total] for spot in before.spots}
@@ -76,36 +81,48 @@ class FetchSampler:
         self._files: set[str | None] = set()
 
     @optional
-    def sample(self, innermost: FrameType | None, moment: Moment, counts: bool = True) -> None:
+    def sample(self, innermost: FrameType | None, moment: Moment) -> None:
         phase = self._lane.words[FETCH.state] & PHASE_MASK
         if phase not in (Phase.FETCHING, Phase.COLLATING) or innermost is None:
             return
         frames = _within_fetch(outwards(innermost), attrgetter("f_code"))
-        self._note_owners(frames, kept=1 if counts else OWNERS_KEPT)
-        if counts:
+        self._note_owners(
+            frames,
+        )
+        if self._counts_itself(moment):
             self._count([(frame.f_code, frame.f_lineno) for frame in frames], phase, moment)
         if phase == Phase.FETCHING and frames:
             self._note_file(frames[::-1], moment.at)
 
+    def _counts_itself(self, sample: Moment) -> bool:
+        rest_ns = self._lane.words[FETCH.glance_due] - sample.at
+        return not self._glances or rest_ns > LONG_REST_NS or (rest_ns <= 0 and sample.covers_glance)
+
     @optional
-    def glance(self, ident: int, moment: Moment, sleep: Callable[[float], object]) -> None:
+    def glance(self, ident: int, moment: Moment, pace: Pace) -> None:
         """Counts in place of a sample. It reads no variable, so it takes an object's class from the samples."""
-        unread = codes_of(ident)
+        if moment.covers_glance or moment.at < self._lane.words[FETCH.glance_due]:
+            return
+        words, unread, used_ns = self._lane.words, codes_of(ident), thread_time_ns()
+        words[FETCH.glancing_since] = monotonic_ns()
         with quick_switches():
-            sleep(moment.until_glance_s())
-            stack, phase = list(unread), self._lane.words[FETCH.state] & PHASE_MASK
+            pace.sleep(moment.until_glance_s())
+            stack, phase = list(unread), words[FETCH.state] & PHASE_MASK
+        now, rest_ns = monotonic_ns(), GLANCE_REST * (thread_time_ns() - used_ns)
+        words[FETCH.glancing_since] = 0
+        words[FETCH.glance_due] = max(words[FETCH.glance_due], now - SAVED_UP_NS) + rest_ns
         stack = _within_fetch(stack, itemgetter(0))
         if any(key not in self._owners for _, key in _methods([code for code, _ in stack])):
-            sleep(HAND_BACK_S)
+            pace.sleep(HAND_BACK_S)
             self._note_owners(_within_fetch(outwards(other_threads_frames().get(ident)), attrgetter("f_code")))
-        self._count(stack, phase, moment._replace(gil=Gil.FORCED))
+        self._count(stack, phase, pace.of_glance(moment, now))
 
-    def _note_owners(self, frames: list[FrameType], kept: int = OWNERS_KEPT) -> None:
+    def _note_owners(self, frames: list[FrameType]) -> None:
         if len(self._owners) > MAX_KNOWN:
             self._owners, self._last_owners = {}, {}
         for depth, key in _methods([frame.f_code for frame in frames]):
             owner = self._last_owners[key[0]] = variables.owner_of(frames[depth])
-            self._owners.setdefault(key, deque(maxlen=kept)).append(owner)
+            self._owners.setdefault(key, deque(maxlen=OWNERS_KEPT if self._glances else 1)).append(owner)
 
     def _next_owner(self, key: tuple[int, ...]) -> str | None:
         """Each sighting is used once, so classes that cannot be told apart get the shares that they were seen in.

@@ -12,7 +12,7 @@ import random
 import resource
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from time import monotonic_ns
@@ -47,6 +47,11 @@ class Moment(NamedTuple):
         """Python code ran on, and then gave the GIL up. When the sample was due, it was somewhere before."""
         return self.gil is Gil.HANDED and self.late_ns >= BLURRED_NS and not self.collected
 
+    @property
+    def covers_glance(self) -> bool:
+        """One call kept the GIL past the time for the glance. This sample saw that call, and a glance would not."""
+        return self.gil is Gil.FORCED and self.at >= self.due + GLANCE_AFTER_NS
+
     def until_glance_s(self) -> float:
         """It counts from when the sample was due, since when that came depends on what the job did."""
         return max(0, self.due + GLANCE_AFTER_NS - monotonic_ns()) / SECOND
@@ -75,7 +80,10 @@ def wake_on_time() -> None:
 
 @contextmanager
 def quick_switches() -> Iterator[None]:
-    """A thread that wants the GIL asks for it only after the switch interval, by when a short stage has ended."""
+    """A thread that wants the GIL asks for it only after the switch interval, by when a short stage has ended.
+
+    It asks again after each interval. So while this lasts, it spins through any call that keeps the GIL.
+    """
     usual = sys.getswitchinterval() + 1e-7  # it is rounded down to a microsecond
     sys.setswitchinterval(QUICK_SWITCH_S)
     quick = sys.getswitchinterval()
@@ -87,28 +95,43 @@ def quick_switches() -> Iterator[None]:
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, suspended_ns: Callable[[int, int], int], sleep: Callable[[float], object]) -> None:
+        self._suspended_ns, self.sleep = suspended_ns, sleep
         self._random = random.Random().random  # its own generator, so the job's draws stay as they were
-        self._slice_began = self._due = monotonic_ns()
-        self._collections = self._sleeps = 0
+        self._slice_began = self._point = self._looked_at = monotonic_ns()
 
-    def rest_s(self) -> float:
-        """Until the next sample."""
+    def next_moment(self) -> Moment:
+        """Sleeps until the next sample."""
+        collections, sleeps, now = _full_collections(), _sleeps(), monotonic_ns()
+        due = max(now, self._point)
+        self.sleep((due - now) / SECOND)
         now = monotonic_ns()
-        self._collections, self._sleeps = _full_collections(), _sleeps()
-        self._due = max(now, self._slice_began + int(self._random() * SLICE_NS))
-        return (self._due - now) / SECOND
-
-    def moment(self, now: int, suspended_ns: int) -> Moment:
-        self._slice_began += suspended_ns
-        count = max(1, int((now - self._slice_began) / SLICE_NS + self._random()))
-        self._slice_began += count * SLICE_NS
-        late_ns, interval_ns = max(0, now - self._due - suspended_ns), sys.getswitchinterval() * SECOND
+        late_ns, interval_ns = max(0, now - due - self._skip_suspension(now)), sys.getswitchinterval() * SECOND
+        count = self._take_slices(max(now, self._point))
         # Lateness alone may be a wait for a core. A thread that waits for the GIL goes to sleep again, and once more
         # when it has asked the holder to stop.
-        waits = _sleeps() - self._sleeps - 1
+        waits = _sleeps() - sleeps - 1
         if waits <= 0:
-            return Moment(now, count, Gil.FREE, 0, False, self._due)
-        collected = late_ns > 2 * interval_ns and _full_collections() != self._collections
+            return Moment(now, count, Gil.FREE, 0, False, due)
+        collected = late_ns > 2 * interval_ns and _full_collections() != collections
         gil = Gil.FORCED if waits > 1 and late_ns >= interval_ns else Gil.HANDED
-        return Moment(now, count, gil, late_ns, collected, self._due)
+        return Moment(now, count, gil, late_ns, collected, due)
+
+    def of_glance(self, before: Moment, now: int) -> Moment:
+        """It stands for the slices of the sample before it, and for those whose own glances it has waited through."""
+        self._skip_suspension(now)
+        return before._replace(gil=Gil.FORCED, count=before.count + self._take_slices(now - GLANCE_AFTER_NS))
+
+    def _skip_suspension(self, now: int) -> int:
+        before, self._looked_at = self._looked_at, now
+        skipped_ns = self._suspended_ns(before, now) if now - before > SECOND else 0
+        self._slice_began, self._point = self._slice_began + skipped_ns, self._point + skipped_ns
+        return skipped_ns
+
+    def _take_slices(self, until: int) -> int:
+        count = 0
+        while self._point <= until:
+            count += 1
+            self._slice_began += SLICE_NS
+            self._point = self._slice_began + int(self._random() * SLICE_NS)
+        return count

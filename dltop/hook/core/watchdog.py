@@ -36,11 +36,11 @@ def start(
     period_s: float,
     tick: Callable[[], object],
     sample: Callable[[Moment], object],
-    glance: Callable[[Moment, Callable[[float], object]], object] | None = None,
+    glance: Callable[[Moment, Pace], object] | None = None,
 ) -> Suspension:
     """A `glance` follows each sample, after a wait that interrupts Python code at once. It is only for workers."""
-    sleep, suspension, pace = unpatched("time", "sleep"), Suspension(period_s), Pace()
-    period_ns = int(period_s * SECOND)
+    sleep, suspension, period_ns = unpatched("time", "sleep"), Suspension(period_s), int(period_s * SECOND)
+    pace = Pace(suspension.between, lambda seconds: gc_gate.blocking(sleep, seconds))
 
     def watch() -> None:
         gc_gate.close()
@@ -50,17 +50,15 @@ def start(
             if glance:
                 wake_on_time()
             suspension.follow_this_thread()
-            woke_at = ticked_at = time.monotonic_ns()
+            ticked_at = time.monotonic_ns()
             while switch.on:
-                gc_gate.blocking(sleep, pace.rest_s())
-                before, woke_at = woke_at, time.monotonic_ns()
-                moment = pace.moment(woke_at, suspension.between(before, woke_at) if woke_at - before > SECOND else 0)
+                moment = pace.next_moment()
                 sample(moment)
-                if woke_at - ticked_at >= period_ns - SLICE_NS // 2:
-                    ticked_at = woke_at
+                if moment.at - ticked_at >= period_ns - SLICE_NS // 2:
+                    ticked_at = moment.at
                     tick()
                 if glance:
-                    glance(moment, lambda seconds: gc_gate.blocking(sleep, seconds))
+                    glance(moment, pace)
         finally:
             gc_gate.reopen()
 
@@ -105,7 +103,7 @@ class Suspension:
         last, after, now = self._last, schedule(self._thread_id), time.monotonic_ns()
         if self._last is last and self._thread_id:
             self._last, (then, before) = (now, after), last
-            unexplained_ns = now - then - self._period_ns - (after[1] - before[1])
+            unexplained_ns = now - then - self._period_ns - (sum(after[:2]) - sum(before[:2]))
             if unexplained_ns > SECOND and 0 < after[2] < before[2] + SUSPENDED_TURNS:
                 self._spells.append((then + self._period_ns // 2, now))
         return sum(max(0, min(ended, until) - max(began, since)) for since, until in self._spells.copy())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
 from inspect import BoundArguments, Signature
 from time import monotonic_ns, process_time_ns
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from dltop.hook.core.fetch_sampler import SAVE_EVERY_NS, FetchSampler
 from dltop.hook.core.loop_tap import described
 from dltop.hook.core.objects import name_of
 from dltop.hook.core.stand_in import StandIn
-from dltop.hook.core.ticking import Moment
+from dltop.hook.core.ticking import Moment, Pace
 from dltop.hook.loaders.fetch_tap import IDLE, FetchTap, TimedCollate
 from dltop.hook.loaders.torch_private import ERROR_RESULT, RESUME_MESSAGE, Lock, Queue, ResultQueue
 from dltop.record.documents import SavedFailure
@@ -62,7 +61,8 @@ class WorkerTap(FetchTap):
         self._delay_base: int | None = None  # until it is ready for its first task
         self._ident = thread_ident()
         # The viewer decodes every worker's counts, so the more workers there are, the less often each saves them.
-        self._sampler = FetchSampler(region, max(SAVE_EVERY_NS, len(ticket.offsets) * watchdog.SECOND // 2))
+        save_every_ns = max(SAVE_EVERY_NS, len(ticket.offsets) * watchdog.SECOND // 2)
+        self._sampler = FetchSampler(region, save_every_ns, glances=True)
         self.open_epoch(ticket.epoch, ticket.parent)
         self.words[FETCH.thread_id] = threading.get_native_id()
 
@@ -138,10 +138,10 @@ class WorkerTap(FetchTap):
     @contained
     def sample(self, moment: Moment) -> None:
         if self.words[FETCH.state] & PHASE_MASK != IDLE:
-            self._sampler.sample(frames.other_threads_frames().get(self._ident), moment, counts=False)
+            self._sampler.sample(frames.other_threads_frames().get(self._ident), moment)
 
-    def glance(self, moment: Moment, sleep: Callable[[float], object]) -> None:
-        self._sampler.glance(self._ident, moment, sleep)
+    def glance(self, moment: Moment, pace: Pace) -> None:
+        self._sampler.glance(self._ident, moment, pace)
 
     @contained
     def tick(self) -> None:

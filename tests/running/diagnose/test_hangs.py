@@ -42,6 +42,12 @@ def test_other_ways_to_hang_on_a_sample(job, hooked, arguments, code, worker, fu
     assert (finding.worker, finding.sample) == (worker, 77)
 
 
+def test_the_hooks_own_wait_for_the_gil_is_not_the_workers_spinning(job):
+    with watching(job("gil_hang_in_a_glance").pid) as feed:
+        diagnosed(feed, "worker-blocked", function="hold_the_gil")
+        assert chief(feed.snapshot()).workers[1].cpu_percent < 5
+
+
 def test_a_stall_is_named_while_unordered_batches_still_flow(job):
     with watching(job("unordered_hang").pid) as feed:
         assert diagnosed(feed, "worker-blocked", function="read_pipe").sample == 77

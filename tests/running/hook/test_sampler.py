@@ -146,3 +146,50 @@ def test_a_short_python_stage_in_a_worker_gets_its_share_and_its_variables_their
     timed = float(python(SHORT_STAGES).stdout)
     stages = dltop_json("report")["ranks"][0]["loaders"][0]["run"]["fetch_stages"]
     assert {stage["name"]: stage["share"] for stage in stages}["parse"] == pytest.approx(timed, abs=0.2)
+
+
+LONG_CALLS = """
+import ctypes, time, torch
+def decode():
+    ctypes.PyDLL(None).usleep(300_000)  # it keeps the GIL
+def wait():
+    time.sleep(0.1)
+class Rows:
+    def __getitem__(self, index):
+        decode()
+        wait()
+        return index
+list(torch.utils.data.DataLoader(Rows(), 25, sampler=range(25), num_workers=1, collate_fn=list))
+"""
+
+
+def test_a_long_call_that_keeps_the_gil_gets_its_own_share():
+    python(LONG_CALLS)
+    stages = dltop_json("report")["ranks"][0]["loaders"][0]["run"]["fetch_stages"]
+    assert {stage["name"]: stage["share"] for stage in stages}["decode"] == pytest.approx(0.75, abs=0.15)
+
+
+COSTLY_GLANCE = """
+import ctypes, sys, time, torch
+def is_glancing():
+    time.sleep(0.001)
+    return sys.getswitchinterval() < 0.001
+class Rows:
+    first_epoch = True
+    def __getitem__(self, index):
+        if self.first_epoch:
+            while not is_glancing():
+                pass
+            ctypes.PyDLL(None).sleep(2)
+            while is_glancing():
+                pass
+        return any(is_glancing() for _ in range(500))
+loader = torch.utils.data.DataLoader(Rows(), sampler=[0], num_workers=1, collate_fn=list)
+print(*loader)
+Rows.first_epoch = False
+print(*loader)
+"""
+
+
+def test_after_a_glance_that_met_a_long_call_the_hook_rests_into_the_next_epoch():
+    assert python(COSTLY_GLANCE).stdout.split() == ["[False]", "[False]"]
