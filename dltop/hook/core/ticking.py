@@ -98,7 +98,8 @@ class Pace:
     def __init__(self, suspended_ns: Callable[[int, int], int], sleep: Callable[[float], object]) -> None:
         self._suspended_ns, self.sleep = suspended_ns, sleep
         self._random = random.Random().random  # its own generator, so the job's draws stay as they were
-        self._slice_began = self._point = self._looked_at = monotonic_ns()
+        self._slice_began = self._looked_at = monotonic_ns()
+        self._point = self._random_point()
 
     def next_moment(self) -> Moment:
         """Sleeps until the next sample."""
@@ -133,5 +134,8 @@ class Pace:
         while self._point <= until:
             count += 1
             self._slice_began += SLICE_NS
-            self._point = self._slice_began + int(self._random() * SLICE_NS)
+            self._point = self._random_point()
         return count
+
+    def _random_point(self) -> int:
+        return self._slice_began + int(self._random() * SLICE_NS)

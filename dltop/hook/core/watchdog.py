@@ -40,7 +40,6 @@ def start(
 ) -> Suspension:
     """A `glance` follows each sample, after a wait that interrupts Python code at once. It is only for workers."""
     sleep, suspension, period_ns = unpatched("time", "sleep"), Suspension(period_s), int(period_s * SECOND)
-    pace = Pace(suspension.between, lambda seconds: gc_gate.blocking(sleep, seconds))
 
     def watch() -> None:
         gc_gate.close()
@@ -50,6 +49,8 @@ def start(
             if glance:
                 wake_on_time()
             suspension.follow_this_thread()
+            # Not sooner: samples that came due during the start would all land on one moment of a worker's life.
+            pace = Pace(suspension.between, lambda seconds: gc_gate.blocking(sleep, seconds))
             ticked_at = time.monotonic_ns()
             while switch.on:
                 moment = pace.next_moment()
