@@ -95,8 +95,15 @@ def many_iterators():
 
 def sampler():
     """The CPU time of the hook's thread against the wall time, in a job whose every sample finds work to book."""
+    training, worker = hooks_percent("deep_stacks")
+    row("the hook's thread in the training process", training, 0.5, "% of a core")
+    row("the hook's thread in a worker", worker, 0.5, "% of a core")
+    row("the same, beside calls that keep the GIL", hooks_percent("calls_that_keep_the_gil")[1], 0.5, "% of a core")
+
+
+def hooks_percent(name):
     with ExitStack() as stack:
-        job = psutil.Process(started(stack, [*HOOKED, *script("slow_steps.py", "deep_stacks")]).pid)
+        job = psutil.Process(started(stack, [*HOOKED, *script("slow_steps.py", name)]).pid)
         until(job.children)
 
         def used_s(process):
@@ -104,12 +111,11 @@ def sampler():
             (own,) = [task for task in tasks if (task / "comm").read_bytes().strip() == hook_thread.NAME]
             return int((own / "schedstat").read_text().split()[0]) / 1e9
 
-        processes = {"the training process": job, "a worker": job.children()[0]}
+        processes = job, job.children()[0]
         time.sleep(5)
-        before = {name: used_s(process) for name, process in processes.items()}
+        before = list(map(used_s, processes))
         time.sleep(30)
-        for name, process in processes.items():
-            row(f"the hook's thread in {name}", (used_s(process) - before[name]) / 30 * 100, 0.5, "% of a core")
+        return [(used_s(process) - used) / 30 * 100 for process, used in zip(processes, before, strict=True)]
 
 
 def start_up():

@@ -1,5 +1,6 @@
 """Jobs that are slow for a reason outside the loader, and sound ones that look like them."""
 
+import ctypes
 import gc
 import hashlib
 import itertools
@@ -91,6 +92,11 @@ def deep_stacks():
     transform = Compose(Sharpen(), Blur())
     loader = DataLoader(Samples(lambda: nested(10, lambda: transform(0))), 3, num_workers=1)
     train(lambda number: nested(50, lambda: launch_kernels(number)), loader)
+
+
+def calls_that_keep_the_gil():
+    usleep = ctypes.PyDLL(None).usleep
+    train(lambda number: None, DataLoader(Samples(lambda: usleep(6000)), 8, num_workers=1))
 
 
 def cold_read():

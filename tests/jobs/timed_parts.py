@@ -135,6 +135,20 @@ def checkpoints(seconds):
     loop(slow_loader(), seconds, lambda step: step % 40 == 39 and save_checkpoint())
 
 
+def short_validation(seconds):
+    weight, held_out = torch.ones(1, requires_grad=True), DataLoader(range(3))
+    optimizer = torch.optim.SGD([weight])
+
+    def validate(step):
+        optimizer.step()
+        if step % 10 == 0:
+            with timed("pause"), torch.no_grad():
+                for _ in held_out:
+                    time.sleep(0.15)
+
+    loop(DataLoader(range(1_000_000)), seconds, validate)
+
+
 def six_loaders(seconds):
     loop(zip(*(slow_loader() for _ in range(6)), strict=True), seconds)
 

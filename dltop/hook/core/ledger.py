@@ -74,9 +74,9 @@ class Ledger:
             self._input_ns += moment.count * SLICE_NS
             return
         last = max(slots, key=lambda slot: slot.region.words[LOADER.left_at], default=None)
-        validating = (
-            last is not None and last.in_epoch and not last.is_spent and last not in _training(slots, self._rounds)
-        )
+        # The work on a loader's last batch ends at the next one's first, unless the loop has no other.
+        in_use = last is not None and last.in_epoch and not (last.is_spent and self._feeds_itself)
+        validating = in_use and last not in _training(slots, self._rounds)
         began = last.region.words[LOADER.left_at] if last and not self._feeds_itself else self._words[HEADER.batch_at]
         gap = Gap(began, validating, self.among_ranks, self._contention.is_on, cuda_in_use())
         self._steps.book(seen._replace(branch=None) if validating else seen, trainer, gap, moment)

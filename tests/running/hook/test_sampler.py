@@ -37,7 +37,10 @@ def test_stages_agree_with_timers(workers):
     [
         "six_loaders",
         "watched_around_a_loader",
-        *(pytest.param(job, marks=slow) for job in ("checkpoints", "collections", "long_native_calls")),
+        *(
+            pytest.param(job, marks=slow)
+            for job in ("checkpoints", "short_validation", "collections", "long_native_calls")
+        ),
     ],
 )
 def test_the_ledger_agrees_with_timers(job):
