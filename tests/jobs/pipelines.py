@@ -204,7 +204,7 @@ def timm():
     from timm.data import ImageDataset, create_transform
 
     write_photos()
-    transforms = create_transform(4 * SIDE, is_training=True, auto_augment="rand-m9-n12").transforms
+    transforms = create_transform(2 * SIDE, is_training=True, auto_augment="rand-m9-n36").transforms
     train(loader_of(ImageDataset("photos", transform=TimedCompose(transforms, "RandAugment"))))
 
 

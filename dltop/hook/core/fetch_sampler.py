@@ -20,7 +20,7 @@ from dltop.record.format2 import FETCH, SLOWEST_KEPT
 from dltop.record.notes import unpack_note
 from dltop.record.writer import Region
 from dltop.stacks import stages
-from dltop.stacks.origins import FETCHER, is_in
+from dltop.stacks.origins import FETCHER, is_in, package_of
 from dltop.stacks.step_lines import outwards
 
 MAX_SPOTS, MAX_CALLS, MAX_KNOWN = 48, 48, 512
@@ -59,8 +59,19 @@ def _methods(codes: list[CodeType]) -> Iterator[tuple[int, tuple[int, ...]]]:
             yield depth, tuple(map(id, codes[depth : depth + TELLING_CALLS]))
 
 
+def _definer(code: CodeType) -> str | None:
+    return stages.owner_in(getattr(code, "co_qualname", ""))
+
+
+def _heir(last: str | None, method: CodeType, *below: CodeType) -> str | None:
+    """The class of a method's object, given the `last` that ran it. An inherited one calls the subclass's own."""
+    base, package = _definer(method), package_of(method.co_filename)
+    kin = (_definer(code) for code in below if package_of(code.co_filename) == package)
+    return last if last in (None, base) else next((name for name in kin if name not in (None, base)), last)
+
+
 def _call(code: CodeType, line: int | None, owner: str | None) -> stages.Call:
-    owner = owner or stages.owner_in(getattr(code, "co_qualname", ""))
+    owner = owner or _definer(code)
     is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
     return stages.Call(code.co_filename, line or code.co_firstlineno, code.co_name, owner, is_generator)
 
@@ -86,9 +97,7 @@ class FetchSampler:
         if phase not in (Phase.FETCHING, Phase.COLLATING) or innermost is None:
             return
         frames = _within_fetch(outwards(innermost), attrgetter("f_code"))
-        self._note_owners(
-            frames,
-        )
+        self._note_owners(frames)
         if self._counts_itself(moment):
             self._count([(frame.f_code, frame.f_lineno) for frame in frames], phase, moment)
         if phase == Phase.FETCHING and frames:
@@ -124,18 +133,17 @@ class FetchSampler:
             owner = self._last_owners[key[0]] = variables.owner_of(frames[depth])
             self._owners.setdefault(key, deque(maxlen=OWNERS_KEPT if self._glances else 1)).append(owner)
 
-    def _next_owner(self, key: tuple[int, ...]) -> str | None:
-        """Each sighting is used once, so classes that cannot be told apart get the shares that they were seen in.
-
-        If the method was never seen with these calls below it, it is taken to be of the class that ran it last.
-        """
-        seen = self._owners.get(key)
-        return seen.popleft() if seen and len(seen) > 1 else seen[0] if seen else self._last_owners.get(key[0])
+    def _next_owner(self, key: tuple[int, ...], codes: list[CodeType]) -> str | None:
+        """Each sighting is used once, so classes that cannot be told apart get the shares that they were seen in."""
+        if seen := self._owners.get(key):
+            return seen.popleft() if len(seen) > 1 else seen[0]
+        return _heir(self._last_owners.get(key[0]), *codes[:TELLING_CALLS])
 
     def _count(self, stack: list[CodeLine], phase: int, moment: Moment) -> None:
         if not stack:
             return
-        owners = {depth: self._next_owner(key) for depth, key in _methods([code for code, _ in stack])}
+        codes = [code for code, _ in stack]
+        owners = {depth: self._next_owner(key, codes[depth:]) for depth, key in _methods(codes)}
         key = phase, *owners.values(), *((id(code), line) for code, line in stack)
         if key not in self._spots:
             calls = [_call(*place, owners.get(depth)) for depth, place in enumerate(stack[:MAX_CALLS])]
