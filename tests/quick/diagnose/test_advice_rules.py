@@ -216,3 +216,10 @@ def test_a_step_is_compared_only_with_a_time_when_the_loop_was_quicker(steps_the
     then = Period(0, Ledger(5, 0, share, 1 - share), steps=steps_then)
     step = Steps([then, *(Period(at, Ledger(5, 0, 1), steps=100) for at in (5, 10, 15))]).lately(Step())
     assert (step.ms, step.earlier_ms) == (50, earlier_ms)
+
+
+def test_a_later_hang_does_not_set_the_usual_step():
+    quick = [Period(at, Ledger(5, 0, 1), steps=125) for at in range(0, 20, 5)]
+    slowed = [Period(at, Ledger(5, 0, 1), steps=25) for at in range(20, 45, 5)]
+    hang = Period(45, Ledger(11, 0.95, 0.05), steps=22)
+    assert Steps([*quick, *slowed, hang]).of(slowed[1], Step()).earlier_ms == 40
