@@ -22,6 +22,7 @@ from dltop.record.fields import Prompt, Witness
 
 # A shorter pause is not worth a look at the threads and children.
 PAUSE_S = 3.0
+SHORTEST_SPAN_S = 0.45  # between two such looks. Over a few milliseconds, one wake of a polling thread reads as busy
 # They are read this often while steps come, at first and in the end.
 FIRST_SPELL_S, LONGEST_SPELL_S = 1.5, 30.0
 USUAL_GAP_FACTOR, GAPS_KEPT = 3.0, 15
@@ -64,7 +65,7 @@ class _Pause:
         self.stacks: dict[int, Novelty] = defaultdict(Novelty)
         self.commands: set[bytes] = set()
         self.memory: int | None = None
-        self.helped_at = self.rested_at = -inf
+        self.helped_at = self.rested_at = self.looked_at = -inf
         self._last_child: ExitWatch | None = None
 
     def follows_a_failure(self, child: int) -> bool:
@@ -98,7 +99,8 @@ class WorkWatch:
         own = pause.stacks[facts.trainer]
         pause.saw(Witness.CODE, own.new_at)
         pause.saw(Witness.COLLECTIVES, facts.fed_at)
-        if facts.now - pause.began >= PAUSE_S:
+        if facts.now - pause.began >= PAUSE_S and facts.now - pause.looked_at >= SHORTEST_SPAN_S:
+            pause.looked_at = facts.now
             self._look_around(pause, facts)
         since, witness = pause.sign
         helped = facts.now - pause.helped_at <= PAUSE_S

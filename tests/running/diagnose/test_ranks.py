@@ -55,6 +55,7 @@ def test_a_rank_that_only_waits_for_a_hung_one_is_not_blamed(spawn, fault, code,
     with watching(child.pid) as feed:
         diagnosed(feed, code)
         snapshot = snapshot_where(feed, lambda s: s.ranks[0].main.in_collective and s.ranks[0].main.quiet_s > 22)
+        assert all(feed.snapshot().findings for _ in range(200)), "it must hold however quickly one looks again"
     assert [(finding.code, finding.rank) for finding in snapshot.findings] == [(code, 1)]
     if hooked and fault == "logger":
         stacks = dltop("dump", "--pid", child.pid).stdout
