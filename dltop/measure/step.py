@@ -81,8 +81,8 @@ class Steps:
         if (ms := step_ms(period)) is None:
             return step
         alike = [pair for pair in self._sure if compared and _are_alike(pair[0], period)]
-        # By its time in steps: a long period that is nearly all waiting says little of them.
-        usual_ms = quantile(((each_ms, each_ms * each.cycles) for each, each_ms in alike), QUICK_SHARE)
+        # A long period that is nearly all waiting says little of the step.
+        usual_ms = quantile(((x_ms, x.ledger.seconds * (1 - x.ledger.input)) for x, x_ms in alike), QUICK_SHARE)
         # A job that begins slowly, as while it compiles, has not slowed down.
         before = [
             (x, x_ms) for x, x_ms in alike if x.began_at < period.began_at and not _kept_pace(x, x_ms, period, ms)
